@@ -1,0 +1,18 @@
+# Each target sets up what it needs. STACK=current|py313t|gil picks the Python and the libraries.
+STACK ?= current
+ARGS ?=
+
+# Importing triton turns the GIL back on unless PYTHON_GIL=0, which a build with the GIL refuses.
+SET_UP = python=$$(python3 tools/stack.py "$(STACK)") && \
+	if $$python -VV | grep -q free-threading; then export PYTHON_GIL=0; fi &&
+
+.PHONY: test stress lint
+
+test:
+	@$(SET_UP) $$python -m pytest -q -n 2 $(ARGS)
+
+stress:
+	@$(SET_UP) $$python -m ftsafe stress $(ARGS)
+
+lint:
+	@tools/lint

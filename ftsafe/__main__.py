@@ -1,0 +1,3 @@
+from ftsafe.cli import main
+
+raise SystemExit(main())

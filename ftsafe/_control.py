@@ -1,0 +1,57 @@
+"""Turning shims on and off: the public face of the one registry."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from ftsafe.core.registry import Registry
+from ftsafe.core.selection import resolve
+from ftsafe.core.shim import ShimStatus
+from ftsafe.shims import SHIMS, load_apply
+
+Names = str | Iterable[str] | None
+
+_registry = Registry(SHIMS, load_apply)
+
+
+def install(only: Names = None, skip: Names = None, strict: bool = False) -> None:
+    """Turn shims on: at once for libraries already imported, and during the import for the rest.
+
+    `only` and `skip` take shim or library names, as a list or a comma-separated string, and default to
+    FTSAFE_ONLY and FTSAFE_SKIP. A second call adds to the first, and turns off what it skips.
+
+    With `strict`, a shim that finds its target reshaped raises ShimError, here or from the later import.
+    Otherwise `status()` gives the reason and the program goes on.
+    """
+    _registry.install(*_choose(only, skip), strict=strict)
+
+
+def uninstall() -> None:
+    """Undo `install()`. Blocks that are open finish as they began, and `patched()` blocks keep their shims."""
+    _registry.uninstall()
+
+
+@contextmanager
+def patched(only: Names = None, skip: Names = None) -> Iterator[None]:
+    """Turn shims on, for the whole process, until the block ends. Blocks may nest and overlap across threads."""
+    wanted, _ = _choose(only, skip)
+    with _registry.holding(wanted):
+        yield
+
+
+def status() -> dict[str, ShimStatus]:
+    """Return each shim's state by name: active, waiting, not needed, failed or off, with the reason."""
+    return _registry.status()
+
+
+def _choose(only: Names, skip: Names) -> tuple[frozenset[str], frozenset[str]]:
+    known = [shim.name for shim in SHIMS]
+    if only is None:
+        wanted = resolve(os.environ.get("FTSAFE_ONLY", ""), known, "FTSAFE_ONLY") or frozenset(known)
+    else:
+        wanted = resolve(only, known, "only")
+    if skip is None:
+        skipped = resolve(os.environ.get("FTSAFE_SKIP", ""), known, "FTSAFE_SKIP")
+    else:
+        skipped = resolve(skip, known, "skip")
+    return wanted - skipped, skipped

@@ -1,0 +1,5 @@
+"""`import ftsafe.auto` turns the shims on, honouring FTSAFE_ONLY and FTSAFE_SKIP."""
+
+from ftsafe._control import install
+
+install()

@@ -1,0 +1,1 @@
+"""The machinery under the shims and scopes. Nothing here imports an ML library."""

@@ -1,0 +1,168 @@
+"""The changes that one shim makes to one module, recorded so that they can be undone.
+
+An attribute is restored only if it still holds our value, because others (`mock.patch`, DeepSpeed) may have
+patched on top. A wrapper that cannot be taken out passes its calls through for ever.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, contextmanager
+from functools import update_wrapper
+from types import CodeType, FunctionType
+from typing import Any
+
+from ftsafe.core.errors import ShimError
+from ftsafe.core.route import Route, route_of, unrouted
+
+Function = Callable[..., Any]
+Decorator = Callable[[Any], Function]
+
+_ABSENT: Any = object()
+_CONTEXT_MANAGER_CODE = contextmanager(lambda: iter(())).__code__
+
+
+class Patch:
+    def __init__(self, strict: bool = False) -> None:
+        self.notes: list[str] = []
+        self._strict = strict
+        self._undo_steps: list[Callable[[], object]] = []
+
+    def set(self, owner: object, name: str, value: object) -> None:
+        """Set an attribute of a module or class."""
+        previous = vars(owner).get(name, _ABSENT)
+
+        def restore() -> None:
+            if vars(owner).get(name, _ABSENT) is not value:
+                return
+            if (before := _without_retired_wrappers(previous)) is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
+
+        setattr(owner, name, value)
+        self.on_undo(restore)
+
+    def wrap(self, owner: object, name: str, decorator: Decorator) -> None:
+        """Replace a method or function with `decorator(original)`.
+
+        One plain call dearer than stock and traceable by dynamo, but aliases made earlier keep the original.
+        """
+        found = _find(owner, name)
+        kind = type(found) if isinstance(found, classmethod | staticmethod) else None
+        original = found.__func__ if kind else found
+        wrapper = update_wrapper(decorator(original), original)
+        if isinstance(wrapper, FunctionType):
+            self.on_undo(lambda: _retire(wrapper, original))
+        self.set(owner, name, kind(wrapper) if kind else wrapper)
+
+    def reroute(self, owner: object, name: str, decorator: Decorator) -> None:
+        """Make a Python function behave as `decorator(original)`, in place, so that every alias follows."""
+        self.reroute_function(python_function(owner, name), decorator)
+
+    def reroute_function(self, function: FunctionType, decorator: Decorator) -> None:
+        route = Route(function)
+        route.open(decorator(route.original))
+        self.on_undo(route.close)
+
+    def reroute_context(
+        self,
+        owner: object,
+        name: str,
+        decorator: Callable[[Callable[..., AbstractContextManager[Any]]], Callable[..., AbstractContextManager[Any]]],
+    ) -> None:
+        """`reroute` for a `@contextmanager`, reaching also the functions that it already decorates."""
+
+        def as_generator(original: Function) -> Function:
+            replacement = decorator(contextmanager(original))
+
+            def generator(*args: Any, **kwargs: Any) -> Any:
+                with replacement(*args, **kwargs) as value:
+                    yield value
+
+            return generator
+
+        function = python_function(owner, name)
+        if (body := context_body(function)) is None:
+            raise ShimError(f"{describe(owner, name)} is no longer a @contextmanager")
+        self.reroute_function(body, as_generator)
+
+    def on_undo(self, step: Callable[[], object]) -> None:
+        self._undo_steps.append(step)
+
+    def fall_short(self, note: str) -> None:
+        """Record, for `status()`, a part of the job that could not be done. Raises under `strict=True`."""
+        if note not in self.notes:
+            self.notes.append(note)
+        if self._strict:
+            raise ShimError(note)
+
+    def undo(self) -> None:
+        while self._undo_steps:
+            self._undo_steps.pop()()
+
+
+def describe(owner: object, name: str) -> str:
+    return f"{getattr(owner, '__name__', owner)}.{name}"
+
+
+def python_function(owner: object, name: str) -> FunctionType:
+    """Return the Python function behind an attribute, be it a plain, class or static method."""
+    found = _find(owner, name)
+    function = getattr(found, "__func__", found)
+    if not isinstance(function, FunctionType):
+        raise ShimError(f"{describe(owner, name)} is not a Python function")
+    return function
+
+
+def context_body(function: FunctionType) -> FunctionType | None:
+    """Return the generator function inside a `@contextmanager`, looking through other decorators."""
+    while isinstance(inner := getattr(function, "__wrapped__", None), FunctionType):
+        if function.__code__ is _CONTEXT_MANAGER_CODE:
+            return inner
+        function = inner
+    return None
+
+
+def names_in(code: CodeType) -> set[str]:
+    """Return the globals, attributes and string constants that `code` mentions, nested functions included."""
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names |= names_in(constant)
+        elif isinstance(constant, str):
+            names.add(constant)
+    return names
+
+
+def mentions(owner: object, name: str) -> set[str]:
+    """Return `names_in` a function, under all its decorators."""
+    function: Any = python_function(owner, name)
+    while isinstance(getattr(function, "__wrapped__", None), FunctionType):
+        function = function.__wrapped__
+    return names_in(unrouted(function).__code__)
+
+
+def expect(owner: object, name: str, *expected: str) -> None:
+    """Check for the code that a shim relies on: the function must still mention each of `expected`."""
+    if missing := set(expected) - mentions(owner, name):
+        raise ShimError(f"{describe(owner, name)} has changed: it no longer uses {', '.join(sorted(missing))}")
+
+
+def _find(owner: object, name: str) -> Any:
+    for holder in owner.__mro__ if isinstance(owner, type) else [owner]:
+        if name in vars(holder):
+            return vars(holder)[name]
+    raise ShimError(f"{describe(owner, name)} does not exist in this version")
+
+
+def _retire(wrapper: FunctionType, original: Function) -> None:
+    Route(wrapper).open(original)
+
+
+def _without_retired_wrappers(value: Any) -> Any:
+    """Skip our own retired wrappers, so that shims turned on and off in any order leave no chain behind."""
+    function = value.__func__ if isinstance(value, classmethod | staticmethod) else value
+    if isinstance(function, FunctionType):
+        route = route_of(function.__code__)
+        if route is not None and route.target is vars(function).get("__wrapped__"):
+            return _without_retired_wrappers(route.target if function is value else type(value)(route.target))
+    return value

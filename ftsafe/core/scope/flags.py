@@ -1,0 +1,146 @@
+"""Per-thread values for a module's flags and classes, where a dispatching function cannot stand in.
+
+The module's own value is never written. While some thread overrides it, both kinds of reader are redirected:
+
+- `module.FLAG` from outside, by giving the module a subclass with `__getattribute__`. A property would stop
+  firing once the interpreter had specialised the call site.
+- `FLAG` in the module's own functions, by rerouting each to a twin whose globals look in the thread's layers.
+  A function that is already running when the block begins keeps reading the module's own value.
+"""
+
+from collections.abc import Iterator
+from dis import get_instructions
+from functools import cache
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from ftsafe.core.patch import names_in
+from ftsafe.core.route import Route, clone, unrouted
+from ftsafe.core.scope.layers import Layer, WhileInUse, layer_with, lookup
+from ftsafe.core.scope.stand_ins import ABSENT
+
+
+def flag_key(module: ModuleType, name: str) -> tuple[int, str]:
+    return id(module), name
+
+
+def redirect_readers(module: ModuleType, name: str, layer: Layer) -> None:
+    """Let `name` be overridden per thread until `layer` closes."""
+    if module.__name__ == "torch":
+        raise TypeError(f"torch.{name} cannot be scoped: it would slow every `torch.` in the process")
+    for redirection in _redirections(module, name):
+        redirection.use_for(layer)
+
+
+class _OutsideReaders(WhileInUse):
+    def __init__(self, module: ModuleType) -> None:
+        super().__init__()
+        self._module = module
+        self._own_class: Any = type(module)
+        self._scoped_class = _scoped_subclass(self._own_class)
+
+    def put_in_place(self) -> None:
+        self._module.__class__ = self._scoped_class
+
+    def take_away(self) -> None:
+        if type(self._module) is self._scoped_class:
+            self._module.__class__ = self._own_class
+
+
+@cache
+def _scoped_subclass(base: Any) -> Any:
+    def __getattribute__(module: ModuleType, name: str) -> Any:
+        value = lookup(flag_key(module, name), ABSENT)
+        return base.__getattribute__(module, name) if value is ABSENT else value
+
+    def __setattr__(module: ModuleType, name: str, value: object) -> None:
+        # Code inside the block that saves and restores the flag must not publish the block's value.
+        if (layer := layer_with(key := flag_key(module, name))) is None:
+            base.__setattr__(module, name, value)
+        else:
+            layer.values[key] = value
+
+    return type(base.__name__, (base,), {"__getattribute__": __getattribute__, "__setattr__": __setattr__})
+
+
+class _ThreadGlobals(dict[str, Any]):
+    """Globals that hold nothing, so that every read comes to `__missing__`."""
+
+    def __init__(self, module: ModuleType) -> None:
+        # The interpreter reads these few straight from the dict, for imports and warnings.
+        super().__init__({name: value for name, value in vars(module).items() if name.startswith("__")})
+        self._module = module
+        self._namespace = vars(module)
+
+    def __missing__(self, name: str) -> Any:
+        value = lookup(flag_key(self._module, name), ABSENT)
+        return self._namespace[name] if value is ABSENT else value
+
+
+class _InsideReader(WhileInUse):
+    def __init__(self, function: FunctionType, module: ModuleType) -> None:
+        super().__init__()
+        self._route = Route(function)
+        self._twin = clone(unrouted(function), namespace=_ThreadGlobals(module))
+
+    def put_in_place(self) -> None:
+        self._route.open(self._twin)
+
+    def take_away(self) -> None:
+        self._route.close()
+
+
+_known: dict[object, WhileInUse] = {}
+
+
+@cache
+def _redirections(module: ModuleType, name: str) -> list[WhileInUse]:
+    with WhileInUse.lock:  # the module's class must be read while no one is changing it
+        found = [_known.get(module) or _known.setdefault(module, _OutsideReaders(module))]
+    for function in _functions_in(module, vars(module), set()):
+        # A shim's route calls `original`, so that is the function to redirect.
+        reader = unrouted(function) if function not in _known else function
+        if reader in _known and name in names_in(unrouted(reader).__code__):
+            found.append(_known[reader])
+        elif _only_reads(reader.__code__, name):
+            found.append(_known.setdefault(reader, _InsideReader(reader, module)))
+    return found
+
+
+def _only_reads(code: CodeType, name: str) -> bool:
+    """A twin's stores to globals would be lost, so a function that makes any is left alone."""
+    if name not in names_in(code):
+        return False
+    steps = [(step.opname, step.argval) for inner in _with_nested(code) for step in get_instructions(inner)]
+    return ("LOAD_GLOBAL", name) in steps and all(opname != "STORE_GLOBAL" for opname, _ in steps)
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_nested(constant)
+
+
+def _functions_in(module: ModuleType, namespace: Any, seen: set[int]) -> Iterator[FunctionType]:
+    """Yield the functions and methods that `module` defines, looking through decorators."""
+    pending = list(namespace.copy().values())
+    while pending:
+        value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        kind = type(value)  # isinstance would ask lazy proxies for their __class__
+        if kind is FunctionType:
+            if value.__globals__ is vars(module):
+                yield value
+            if unrouted(value) is value:
+                pending.append(vars(value).get("__wrapped__"))
+            else:
+                pending.append(vars(unrouted(value)).get("__wrapped__"))
+        elif issubclass(kind, classmethod | staticmethod):
+            pending.append(value.__func__)
+        elif issubclass(kind, property):
+            pending += [value.fget, value.fset]
+        elif issubclass(kind, type) and vars(value).get("__module__") == module.__name__:
+            yield from _functions_in(module, vars(value), seen)

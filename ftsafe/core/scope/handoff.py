@@ -1,0 +1,130 @@
+"""Work handed off from inside a block sees the block's overrides while it is open, as on the stock libraries.
+
+Otherwise `with init_empty_weights(): pool.map(build, ...)` would silently allocate real weights. The standard
+library's ways to hand work off are rerouted while any block is open; `carry` serves all others.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import wraps
+from multiprocessing.pool import ThreadPool
+from threading import Thread
+from typing import Any, ParamSpec, TypeVar
+
+from ftsafe.core.patch import Function, python_function
+from ftsafe.core.route import Route
+from ftsafe.core.scope import layers
+from ftsafe.core.scope.layers import Layer, WhileInUse
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+LENDS_LOCKS = "lends locks"
+"""Key of a layer inside which every hand-off is a part of the caller's own work, so it inherits locks too."""
+
+
+def carry(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Return `function` bound to the caller's open scopes: wherever it runs, it sees those that are still open.
+
+    It also shares the caller's `device_lock` and `exclusive` blocks. `Thread`, `ThreadPoolExecutor`,
+    `ThreadPool` and `DevicePool` carry scopes by themselves, but not those two locks.
+    """
+    if not callable(function):
+        raise TypeError(f"carry() takes a callable, not {function!r}")
+    return wraps(function)(under(layers.current(), function))
+
+
+def inherited() -> tuple[Layer, ...]:
+    """Return the layers that work handed off by the calling thread should see."""
+    stack = layers.current()
+    if not stack or layers.lookup(LENDS_LOCKS):
+        return stack
+    return tuple(layer for layer in stack if not layer.is_lock)
+
+
+def under(stack: tuple[Layer, ...], function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    def carried(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        with layers.seeing(stack):
+            return function(*args, **kwargs)
+
+    return carried
+
+
+def _start_inheriting(start: Function) -> Function:
+    def start_thread(thread: Thread) -> None:
+        stack = inherited()
+        if not stack or thread.ident is not None:
+            return start(thread)  # type: ignore[no-any-return]
+        own_run, run = vars(thread).get("run"), under(stack, thread.run)
+
+        def restore() -> None:
+            if own_run is None:
+                vars(thread).pop("run", None)
+            else:
+                vars(thread)["run"] = own_run
+
+        def run_inheriting() -> None:
+            restore()
+            run()
+
+        vars(thread)["run"] = run_inheriting
+        try:
+            return start(thread)  # type: ignore[no-any-return]
+        except RuntimeError:  # no thread was started
+            restore()
+            raise
+
+    return start_thread
+
+
+def _submit_inheriting(submit: Function) -> Function:
+    def submit_task(pool: object, /, *args: Any, **kwargs: Any) -> Any:
+        stack = inherited()
+        # ThreadPool shares these methods with the process pool, whose tasks are pickled.
+        if not stack or not (isinstance(pool, ThreadPool) or _runs_in_this_interpreter(pool)):
+            return submit(pool, *args, **kwargs)
+        if args:
+            args = (under(stack, args[0]), *args[1:])
+        elif "func" in kwargs:
+            kwargs["func"] = under(stack, kwargs["func"])
+        with layers.seeing(()):  # a worker that starts now will also run other callers' tasks
+            return submit(pool, *args, **kwargs)
+
+    return submit_task
+
+
+def _runs_in_this_interpreter(pool: object) -> bool:
+    return isinstance(pool, ThreadPoolExecutor) and all(
+        base.__name__ != "InterpreterPoolExecutor" for base in type(pool).__mro__
+    )
+
+
+class _StandardLibraryRoutes(WhileInUse):
+    def __init__(self) -> None:
+        super().__init__()
+        self._routes = []
+        for owner, name, decorator in [
+            (Thread, "start", _start_inheriting),
+            (ThreadPoolExecutor, "submit", _submit_inheriting),
+            *(
+                (ThreadPool, name, _submit_inheriting)
+                for name in ("apply_async", "_map_async", "imap", "imap_unordered")
+            ),
+        ]:
+            # The innermost function: a tracer or mock that wraps it now may be gone later.
+            function: Any = python_function(owner, name)
+            while hasattr(getattr(function, "__wrapped__", None), "__code__"):
+                function = function.__wrapped__
+            route = Route(function)
+            self._routes.append((route, decorator(route.original)))
+
+    def put_in_place(self) -> None:
+        for route, target in self._routes:
+            route.open(target)
+
+    def take_away(self) -> None:
+        for route, _ in self._routes:
+            route.close()
+
+
+automatic_handoff = _StandardLibraryRoutes()

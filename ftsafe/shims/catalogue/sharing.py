@@ -1,0 +1,3 @@
+from ftsafe.core.shim import Shim
+
+SHIMS: tuple[Shim, ...] = ()

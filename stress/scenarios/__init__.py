@@ -1,0 +1,1 @@
+"""One scenario per hazard, as `<library>/<hazard>.py`. `ftsafe.stress.trial` says what a scenario is."""

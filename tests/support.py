@@ -1,0 +1,60 @@
+"""Helpers that tests share."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import textwrap
+import threading
+import time
+from concurrent.futures import Future
+from pathlib import Path
+
+from ftsafe.core.scope import layers
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+LIMIT = 30
+"""Seconds to wait for something that must happen."""
+
+
+def spawn(function, *args, **kwargs):
+    """Run `function` on a new thread that inherits no scope, and return its Future."""
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function(*args, **kwargs))
+        except BaseException as error:
+            future.set_exception(error)
+
+    with layers.seeing(()):
+        threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def elsewhere(function, *args, **kwargs):
+    """Return what `function` gives on a bystander's thread."""
+    return spawn(function, *args, **kwargs).result(LIMIT)
+
+
+def wait_until(condition):
+    """Poll for a state that no event announces, such as a thread having queued at a gate."""
+    deadline, pause = time.monotonic() + LIMIT, threading.Event()
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        pause.wait(0.001)
+
+
+def run_python(*arguments, env=None, cwd=None, timeout=170):
+    """Run a fresh interpreter. A None in `env` removes that variable."""
+    environment = {name: value for name, value in {**os.environ, **(env or {})}.items() if value is not None}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=timeout)
+
+
+def run_program(source, **options):
+    """Run `source` in a fresh interpreter, which must succeed, and return its output."""
+    done = run_python("-c", textwrap.dedent(source), **options)
+    assert done.returncode == 0, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done.stdout.strip()
