@@ -8,6 +8,7 @@ inherits the scopes of the thread that started it.
 import math
 import threading
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -40,6 +41,12 @@ class Trial:
     device_used: str = ""
     checks: int = 0
     faults: Counter[str] = field(default_factory=Counter)
+    replay: str = ""
+    explorations: list[dict[str, Any]] = field(default_factory=list)
+    first_traceback: str = ""
+    skipped: str | None = None
+    broken: str = ""
+    """Why the run proves nothing either way."""
     _tally: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
     def expect(self, condition: object, fault: str) -> None:
@@ -72,7 +79,12 @@ class Trial:
         try:
             job()
         except Exception as error:
-            self.expect(False, f"{type(error).__name__}: {error}")
+            self.blame(error)
+
+    def blame(self, error: BaseException) -> None:
+        """Count `error` as a fault."""
+        self.first_traceback = self.first_traceback or "".join(traceback.format_exception(error)).strip()
+        self.expect(False, f"{type(error).__name__}: {error}")
 
     def together(self, *jobs: Job) -> None:
         """Run each job once, in a thread of its own, all starting at the same moment."""
@@ -159,7 +171,13 @@ class Trial:
         return thread
 
     def _start(self, job: Job) -> threading.Thread:
-        thread = threading.Thread(target=self.attempt, args=(job,), daemon=True)
+        def run() -> None:
+            try:
+                self.attempt(job)
+            except Skipped as skipped:
+                self.skipped = str(skipped)
+
+        thread = threading.Thread(target=run, daemon=True)
         with layers.seeing(()):
             thread.start()
         return thread

@@ -1,0 +1,1 @@
+"""A finished run as a table, JSON, JUnit XML or one HTML page."""

@@ -1,0 +1,1 @@
+"""Runs each scenario twice, on the stock libraries and with the shims on, each time in a process of its own."""
