@@ -130,15 +130,25 @@ def names_in(code: CodeType) -> set[str]:
             names |= names_in(constant)
         elif isinstance(constant, str):
             names.add(constant)
+        elif isinstance(constant, tuple):  # keyword names, among others
+            names.update(item for item in constant if isinstance(item, str))
     return names
+
+
+def innermost(owner: object, name: str) -> FunctionType:
+    """Return the Python function under all of an attribute's decorators, such as `lru_cache` or a shim's wrapper."""
+    found = _find(owner, name)
+    function = getattr(found, "__func__", found)
+    while inner := getattr(unrouted(function) if isinstance(function, FunctionType) else function, "__wrapped__", None):
+        function = inner
+    if not isinstance(function, FunctionType):
+        raise ShimError(f"{describe(owner, name)} is not a Python function")
+    return function
 
 
 def mentions(owner: object, name: str) -> set[str]:
     """Return `names_in` a function, under all its decorators."""
-    function: Any = python_function(owner, name)
-    while isinstance(getattr(function, "__wrapped__", None), FunctionType):
-        function = function.__wrapped__
-    return names_in(unrouted(function).__code__)
+    return names_in(unrouted(innermost(owner, name)).__code__)
 
 
 def expect(owner: object, name: str, *expected: str) -> None:

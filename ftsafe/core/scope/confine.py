@@ -7,10 +7,11 @@ trusted, users of the switch take turns instead: that protects them and the rest
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from inspect import isgeneratorfunction
 from types import FunctionType
 from typing import Any
 
-from ftsafe.core.patch import Function, Patch, context_body, describe, expect, python_function
+from ftsafe.core.patch import Function, Patch, describe, expect, innermost
 from ftsafe.core.route import unrouted
 from ftsafe.core.scope import layers
 from ftsafe.core.scope.rewrite import Stores, rewritten
@@ -35,8 +36,7 @@ def confine(
     `prepare` runs before each entry.
     """
     expect(owner, name, *stores)
-    function = python_function(owner, name)
-    body = context_body(function)
+    function = innermost(owner, name)
 
     def confined(original: FunctionType) -> Function:
         switch = _Switch(patch, describe(owner, name), original, stores, prepare)
@@ -49,15 +49,9 @@ def confine(
             with switch.entry() as run:
                 return (yield from run(*args, **kwargs))
 
-        return generate if body else call
+        return generate if isgeneratorfunction(original) else call
 
-    patch.reroute_function(body or _undecorated(function), confined)
-
-
-def _undecorated(function: FunctionType) -> FunctionType:
-    while isinstance(inner := getattr(unrouted(function), "__wrapped__", None), FunctionType):
-        function = inner
-    return function
+    patch.reroute_function(function, confined)
 
 
 class _Switch:

@@ -11,7 +11,7 @@ from multiprocessing.pool import ThreadPool
 from threading import Thread
 from typing import Any, ParamSpec, TypeVar
 
-from ftsafe.core.patch import Function, python_function
+from ftsafe.core.patch import Function, innermost
 from ftsafe.core.route import Route
 from ftsafe.core.scope import layers
 from ftsafe.core.scope.layers import Layer, WhileInUse
@@ -111,11 +111,7 @@ class _StandardLibraryRoutes(WhileInUse):
                 for name in ("apply_async", "_map_async", "imap", "imap_unordered")
             ),
         ]:
-            # The innermost function: a tracer or mock that wraps it now may be gone later.
-            function: Any = python_function(owner, name)
-            while hasattr(getattr(function, "__wrapped__", None), "__code__"):
-                function = function.__wrapped__
-            route = Route(function)
+            route = Route(innermost(owner, name))  # a tracer or mock that wraps it now may be gone later
             self._routes.append((route, decorator(route.original)))
 
     def put_in_place(self) -> None:

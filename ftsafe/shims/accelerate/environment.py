@@ -1,0 +1,22 @@
+"""`patch_environment` and `clear_environment` each restore what they saw on entry, which may be another block's."""
+
+from contextlib import AbstractContextManager
+from types import ModuleType
+
+from ftsafe.core.environment import changed
+from ftsafe.core.patch import Function, Patch, expect
+from ftsafe.core.scope.private_environment import is_private
+from ftsafe.shims.environment_blocks import share_patch_environment
+
+
+def apply(module: ModuleType, patch: Patch) -> None:
+    share_patch_environment(patch, module)
+    expect(module, "clear_environment", "environ", "clear")
+    patch.reroute_context(module, "clear_environment", _in_turns)
+
+
+def _in_turns(stock: Function) -> Function:
+    def clear_environment() -> AbstractContextManager[None]:
+        return stock() if is_private(None) else changed(None, "clear_environment()")
+
+    return clear_environment

@@ -1,0 +1,13 @@
+"""BOFT has its own copy of accelerate's `patch_environment`."""
+
+from types import ModuleType
+
+from ftsafe.core.errors import NotNeeded
+from ftsafe.core.patch import Patch
+from ftsafe.shims.environment_blocks import share_patch_environment
+
+
+def apply(module: ModuleType, patch: Patch) -> None:
+    if getattr(getattr(module, "patch_environment", None), "__module__", None) != module.__name__:
+        raise NotNeeded("this version has no copy of patch_environment")
+    share_patch_environment(patch, module)
