@@ -43,7 +43,7 @@ def execute(arguments: argparse.Namespace) -> int:
     print(f"ftsafe: shims on; {gil}", file=sys.stderr, flush=True)
     if os.name == "nt":  # exec there returns to the shell at once
         return subprocess.call(command, env=environment)
-    os.execve(sys.executable, command, environment)
+    return os.execve(sys.executable, command, environment)
 
 
 def _program(arguments: argparse.Namespace) -> list[str]:

@@ -19,9 +19,11 @@ from ftsafe.core.route import Route, clone, unrouted
 from ftsafe.core.scope.layers import Layer, WhileInUse, layer_with, lookup
 from ftsafe.core.scope.stand_ins import ABSENT
 
+_CACHED_FUNCTION = type(cache(print))
 
-def flag_key(module: ModuleType, name: str) -> tuple[int, str]:
-    return id(module), name
+
+def flag_key(owner: object, name: str) -> tuple[int, str]:
+    return id(owner), name
 
 
 def redirect_readers(module: ModuleType, name: str, layer: Layer) -> None:
@@ -80,31 +82,34 @@ class _ThreadGlobals(dict[str, Any]):
 class _InsideReader(WhileInUse):
     def __init__(self, function: FunctionType, module: ModuleType) -> None:
         super().__init__()
-        self._route = Route(function)
+        self._function = function
+        self._route = Route(unrouted(function))
         self._twin = clone(unrouted(function), namespace=_ThreadGlobals(module))
 
     def put_in_place(self) -> None:
+        # A shim's route on the same function must stay in front, and may have come or gone since last time.
+        if self._route.function is not unrouted(self._function):
+            self._route = Route(unrouted(self._function))
         self._route.open(self._twin)
 
     def take_away(self) -> None:
         self._route.close()
 
 
-_known: dict[object, WhileInUse] = {}
+_by_reader: dict[object, WhileInUse] = {}  # one each, however many flags it reads
 
 
 @cache
 def _redirections(module: ModuleType, name: str) -> list[WhileInUse]:
-    with WhileInUse.lock:  # the module's class must be read while no one is changing it
-        found = [_known.get(module) or _known.setdefault(module, _OutsideReaders(module))]
-    for function in _functions_in(module, vars(module), set()):
-        # A shim's route calls `original`, so that is the function to redirect.
-        reader = unrouted(function) if function not in _known else function
-        if reader in _known and name in names_in(unrouted(reader).__code__):
-            found.append(_known[reader])
-        elif _only_reads(reader.__code__, name):
-            found.append(_known.setdefault(reader, _InsideReader(reader, module)))
-    return found
+    functions = _functions_in(module, vars(module), set())
+    readers = [function for function in functions if _only_reads(unrouted(function).__code__, name)]
+    with WhileInUse.lock:
+        if module not in _by_reader:
+            _by_reader[module] = _OutsideReaders(module)
+        for function in readers:
+            if function not in _by_reader:
+                _by_reader[function] = _InsideReader(function, module)
+    return [_by_reader[reader] for reader in (module, *readers)]
 
 
 def _only_reads(code: CodeType, name: str) -> bool:
@@ -134,12 +139,11 @@ def _functions_in(module: ModuleType, namespace: Any, seen: set[int]) -> Iterato
         if kind is FunctionType:
             if value.__globals__ is vars(module):
                 yield value
-            if unrouted(value) is value:
-                pending.append(vars(value).get("__wrapped__"))
-            else:
-                pending.append(vars(unrouted(value)).get("__wrapped__"))
+            pending.append(vars(unrouted(value)).get("__wrapped__"))
         elif issubclass(kind, classmethod | staticmethod):
             pending.append(value.__func__)
+        elif issubclass(kind, _CACHED_FUNCTION):
+            pending.append(value.__wrapped__)
         elif issubclass(kind, property):
             pending += [value.fget, value.fset]
         elif issubclass(kind, type) and vars(value).get("__module__") == module.__name__:

@@ -4,6 +4,7 @@ Otherwise `with init_empty_weights(): pool.map(build, ...)` would silently alloc
 library's ways to hand work off are rerouted while any block is open; `carry` serves all others.
 """
 
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
@@ -19,8 +20,8 @@ from ftsafe.core.scope.layers import Layer, WhileInUse
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-LENDS_LOCKS = "lends locks"
-"""Key of a layer inside which every hand-off is a part of the caller's own work, so it inherits locks too."""
+_LIBRARIES = ("torch", "accelerate", "transformers", "peft", "diffusers")
+_GO_BETWEENS = ("ftsafe.core.", "concurrent.futures.", "multiprocessing.", "threading")
 
 
 def carry(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -37,9 +38,17 @@ def carry(function: Callable[Parameters, Result]) -> Callable[Parameters, Result
 def inherited() -> tuple[Layer, ...]:
     """Return the layers that work handed off by the calling thread should see."""
     stack = layers.current()
-    if not stack or layers.lookup(LENDS_LOCKS):
+    if not any(layer.is_lock for layer in stack) or _is_library_at_work():
         return stack
     return tuple(layer for layer in stack if not layer.is_lock)
+
+
+def _is_library_at_work() -> bool:
+    """Say whether a library is handing off. Its threads (a loader's, DataParallel's) do the caller's own work."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_GO_BETWEENS):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
 
 
 def under(stack: tuple[Layer, ...], function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

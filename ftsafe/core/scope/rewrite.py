@@ -5,7 +5,7 @@ For the declared names only:
     owner.NAME = value        ->  scope[owner, "NAME"] = value
     owner.NAME                ->  scope[owner, "NAME"]
     global NAME; NAME = ...   ->  scope[this_module, "NAME"] = ...      (and its loads)
-    setattr(...)              ->  scope.setattr(...)                    (with getattr and delattr)
+    setattr(...)              ->  scope.setattr(...)                    (with delattr; getattr always)
 
 A subscript can stand wherever a name or an attribute can, so tuple targets and `+=` need no special case.
 `scope` is a new first parameter, which ties the stores to one entry rather than to the thread that resumes it.
@@ -19,12 +19,14 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from ftsafe.core.route import clone
+from ftsafe.core.scope.flags import flag_key
+from ftsafe.core.scope.layers import lookup
 from ftsafe.core.scope.source import SourceUnusable, compile_like, verified_tree
 from ftsafe.core.scope.stand_ins import ABSENT
 from ftsafe.core.scope.thread_scope import ThreadScope, read
 
 _PARAMETER = "_ftsafe_stores"
-_BY_NAME = ("setattr", "getattr", "delattr")
+_WRITERS = ("setattr", "delattr")
 
 
 class Stores:
@@ -35,7 +37,7 @@ class Stores:
         self.module = sys.modules.get(function.__globals__["__name__"])
 
     def __getitem__(self, target: tuple[object, str]) -> Any:
-        return read(*target)
+        return self.getattr(*target)
 
     def __setitem__(self, target: tuple[object, str], value: object) -> None:
         self.setattr(*target, value)
@@ -43,11 +45,15 @@ class Stores:
     def __delitem__(self, target: tuple[object, str]) -> None:
         self.delattr(*target)
 
-    getattr = staticmethod(read)
+    def getattr(self, owner: object, name: str, default: Any = ABSENT) -> Any:
+        own = lookup(flag_key(owner, name), ABSENT)
+        return read(owner, name, default) if own is ABSENT else own
 
     def setattr(self, owner: object, name: str, value: object) -> None:
         if isinstance(owner, type | ModuleType):
             self._scope.override(owner, name, value)
+        elif isinstance(owner, FunctionType):  # a flag kept on a function: only rewritten code will see it
+            self._scope.values[flag_key(owner, name)] = value
         else:
             setattr(owner, name, value)
 
@@ -84,7 +90,9 @@ class _Redirect(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if node.id in self._global_names:
             return self._subscript(_member("module"), node.id, node)
-        if node.id in _BY_NAME and "setattr" in self._names and isinstance(node.ctx, ast.Load):
+        if isinstance(node.ctx, ast.Load) and (
+            node.id == "getattr" or (node.id in _WRITERS and "setattr" in self._names)
+        ):
             self.stored.add(node.id)
             return ast.copy_location(_member(node.id), node)
         return node

@@ -2,12 +2,14 @@
 
 A stand-in sends each use to the calling thread's override, and everyone else to what the attribute held before.
 It is in place only while a block needs it: a permanent one would break `func is torch.linspace` and pickling.
+Once taken away it passes through for ever, so a table or an import that captured it meanwhile comes to no harm.
 
 Overrides are keyed by stand-in, not by attribute. If someone patches on top of a stand-in and another block then
 begins, that block gets a second stand-in on top of theirs, and calls pass through all three in the order that
-the stock library would give. A stand-in that someone else saved and put back simply passes through.
+the stock library would give.
 """
 
+from collections import Counter
 from functools import update_wrapper
 from types import FunctionType
 from typing import Any
@@ -17,6 +19,11 @@ from ftsafe.core.scope.layers import WhileInUse, lookup
 ABSENT: Any = object()
 """Stands for an attribute that the owner itself does not have."""
 
+# CPython stops caching lookups on a class that has changed 1,000 times, which would slow every tensor method.
+# So a descriptor that keeps coming back stays; unlike a function, it shows bystanders the original object.
+_PLACEMENTS_BEFORE_STAYING = 50
+_placements: Counter[tuple[int, str]] = Counter()
+
 
 class StandIn(WhileInUse):
     def __init__(self, owner: object, name: str, covered: Any) -> None:
@@ -24,15 +31,23 @@ class StandIn(WhileInUse):
         self.owner = owner
         self.name = name
         self.covered = covered
+        self.is_retired = False
         # A function where one will do, because save-and-restore code that we know nothing about then saves
         # the stand-in. Through a descriptor it would save, and later publish, one thread's override.
         is_method = isinstance(covered, FunctionType)
-        self.placed = _Descriptor(self) if isinstance(owner, type) and not is_method else self._dispatcher()
+        self.placed = _Descriptor() if isinstance(owner, type) and not is_method else self._dispatcher()
+        self.placed._ftsafe_stand_in = self
 
     def put_in_place(self) -> None:
-        setattr(self.owner, self.name, self.placed)
+        if vars(self.owner).get(self.name) is not self.placed:
+            setattr(self.owner, self.name, self.placed)
 
     def take_away(self) -> None:
+        if isinstance(self.placed, _Descriptor):
+            _placements[id(self.owner), self.name] += 1
+            if _placements[id(self.owner), self.name] > _PLACEMENTS_BEFORE_STAYING:
+                return
+        self.is_retired = True
         if vars(self.owner).get(self.name) is not self.placed:
             return
         if self.covered is ABSENT:
@@ -40,55 +55,43 @@ class StandIn(WhileInUse):
         else:
             setattr(self.owner, self.name, self.covered)
 
-    def visible(self, instance: object = None, kind: type | None = None) -> Any:
-        """Return what the calling thread would read from the attribute if no stand-in were there."""
-        value = lookup(self, self.covered)
-        if not isinstance(self.owner, type):
-            return value
-        kind = kind or self.owner
-        if value is ABSENT:
-            return getattr(super(self.owner, kind if instance is None else instance), self.name)
-        return type(value).__get__(value, instance, kind) if hasattr(type(value), "__get__") else value
-
     def _dispatcher(self) -> Any:
         covered = self.covered
 
         def dispatch(*args: Any, **kwargs: Any) -> Any:
             return lookup(self, covered)(*args, **kwargs)
 
-        update_wrapper(dispatch, covered)
-        _by_placed_id[id(dispatch)] = self
-        return dispatch
+        return update_wrapper(dispatch, covered)
 
 
 class _Descriptor:
-    def __init__(self, stand_in: StandIn) -> None:
-        self._stand_in = stand_in
-        _by_placed_id[id(self)] = stand_in
+    _ftsafe_stand_in: StandIn
 
-    def __get__(self, instance: object, kind: type | None = None) -> Any:
-        return self._stand_in.visible(instance, kind)
-
-
-# Stand-ins are kept and reused: tables built during a block may hold one for ever, and each keeps alive
-# the objects whose ids are its keys.
-_by_placed_id: dict[int, StandIn] = {}
-_by_covered_id: dict[tuple[int, str, int], StandIn] = {}
+    def __get__(self, instance: object, kind: type) -> Any:
+        stand_in: Any = self._ftsafe_stand_in
+        value = lookup(stand_in, stand_in.covered)
+        if value is ABSENT:
+            return getattr(super(stand_in.owner, kind if instance is None else instance), stand_in.name)
+        return type(value).__get__(value, instance, kind) if hasattr(type(value), "__get__") else value
 
 
 def stand_in_behind(value: object) -> StandIn | None:
-    return _by_placed_id.get(id(value))
+    stand_in = vars(value).get("_ftsafe_stand_in") if type(value) in (FunctionType, _Descriptor) else None
+    return stand_in if stand_in is not None and stand_in.placed is value else None  # `wraps` copies the mark
+
+
+def uncovered(value: Any) -> Any:
+    """Return what `value` stands in for, or `value` itself."""
+    while (stand_in := stand_in_behind(value)) is not None:
+        value = stand_in.covered
+    return value
 
 
 def stand_in_for(owner: object, name: str) -> StandIn:
     """Return the stand-in for what the attribute holds now. Call it, and `use_for`, under `WhileInUse.lock`."""
     held = vars(owner).get(name, ABSENT)
-    stand_in = stand_in_behind(held)
-    if stand_in is not None and stand_in.owner is owner and stand_in.name == name:
+    while (stand_in := stand_in_behind(held)) is not None and stand_in.is_retired:  # someone saved it and put it back
+        held = stand_in.covered
+    if stand_in is not None and stand_in.owner is owner and stand_in.name == name and held is vars(owner)[name]:
         return stand_in
-    key = (id(owner), name, id(held))
-    if key not in _by_covered_id:
-        _by_covered_id[key] = StandIn(owner, name, held)
-    stand_in = _by_covered_id[key]
-    stand_in.put_in_place()  # if it is in use already, someone has restored the attribute from under it
-    return stand_in
+    return StandIn(owner, name, held)

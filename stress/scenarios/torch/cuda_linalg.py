@@ -1,4 +1,4 @@
-"""Threads that make the process's first CUDA linalg call together raise 'lazy wrapper should be called at most once'."""
+"""Threads that make the first CUDA linalg call together raise 'lazy wrapper should be called at most once'."""
 
 import torch
 

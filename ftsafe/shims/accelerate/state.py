@@ -1,0 +1,25 @@
+"""accelerate's shared states count as initialised from their first attribute on, so a second thread gets half of one."""
+
+from types import ModuleType
+from typing import Any
+
+from ftsafe.core.gate import Gate
+from ftsafe.core.patch import Function, Patch, expect
+
+# One for all three: each builds or reads the others.
+_building = Gate()
+
+
+def apply(module: ModuleType, patch: Patch) -> None:
+    for state in (module.PartialState, module.AcceleratorState, module.GradientState):
+        expect(state, "__init__", "_shared_state", "initialized")
+        patch.wrap(state, "__init__", _alone)
+        patch.wrap(state, "_reset_state", _alone)
+
+
+def _alone(stock: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _building.exclusive():
+            return stock(*args, **kwargs)
+
+    return call

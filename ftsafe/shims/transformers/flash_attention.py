@@ -1,0 +1,29 @@
+"""The chosen flash-attention kernels sit in module globals, set one by one and then read back."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ftsafe.core.errors import NotNeeded
+from ftsafe.core.gate import Gate
+from ftsafe.core.patch import Function, Patch, mentions
+
+_choosing = Gate()
+
+
+def apply(module: ModuleType, patch: Patch) -> None:
+    name = "lazy_import_flash_attention"
+    if not hasattr(module, name) or "_flash_fn" not in mentions(module, name):
+        raise NotNeeded("this version keeps no flash-attention kernels in globals")
+    patch.wrap(module, name, _alone)
+
+
+def _alone(stock: Function) -> Function:
+    def choose_kernels(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return stock(*args, **kwargs)
+        with _choosing.exclusive():
+            return stock(*args, **kwargs)
+
+    return choose_kernels

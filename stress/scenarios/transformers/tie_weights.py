@@ -1,0 +1,18 @@
+"""While one thread loads a model, a model built by another is left untied."""
+
+from transformers import modeling_utils
+
+from ftsafe.stress import Trial
+from ftsafe.stress.models import tiny_llama
+from ftsafe.stress.scenarios._loading import check_switch
+
+
+def scenario(trial: Trial) -> None:
+    if not hasattr(modeling_utils, "init"):
+        trial.skip("this version has no no_tie_weights")
+
+    def builds_untied() -> bool:
+        model = tiny_llama(tie_word_embeddings=True)
+        return model.lm_head.weight is not model.model.embed_tokens.weight
+
+    check_switch(trial, modeling_utils.init.no_tie_weights, builds_untied, "an untied head")
