@@ -6,12 +6,13 @@ inherits the scopes of the thread that started it.
 """
 
 import math
+import sys
 import threading
 import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -41,16 +42,22 @@ class Trial:
     device_used: str = ""
     checks: int = 0
     faults: Counter[str] = field(default_factory=Counter)
+    name: str = ""
     replay: str = ""
     explorations: list[dict[str, Any]] = field(default_factory=list)
     first_traceback: str = ""
     skipped: str | None = None
     broken: str = ""
     """Why the run proves nothing either way."""
+    _is_exploring: bool = field(default=False, repr=False)
     _tally: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
     def expect(self, condition: object, fault: str) -> None:
         """Count one check, and `fault` unless `condition` holds."""
+        if self._is_exploring:
+            if not condition:
+                raise AssertionError(fault)
+            return
         with self._tally:
             self.checks += 1
             if not condition:
@@ -169,6 +176,42 @@ class Trial:
         thread = self._start(job)
         thread.join(PATIENCE)
         return thread
+
+    def explore(
+        self,
+        *threads: Callable[..., object],
+        setup: Job | None = None,
+        check: Callable[..., object] | None = None,
+        schedules: int = 60,
+    ) -> None:
+        """Try `schedules` interleavings, as `ftsafe.stress.explore` does. In them a failed `expect` fails the run.
+
+        The budget is a count, so the verdict is the same on any machine.
+        """
+        if sys.version_info < (3, 12):
+            self.skip("the explorer needs Python 3.12 or later")
+        from ftsafe.stress.explorer import api, tokens
+
+        found, replayed, self._is_exploring = None, False, True
+        try:
+            if self.replay:
+                with suppress(tokens.TokenError):  # it may be for the other side, or for another exploration
+                    found, replayed = api.explore(*threads, setup=setup, check=check, replay=self.replay), True
+            found = found or api.explore(*threads, setup=setup, check=check, schedules=schedules, seed=self.seed)
+        except Exception as error:
+            self.broken = f"could not explore: {type(error).__name__}: {error}"
+            raise
+        finally:
+            self._is_exploring = False
+        data = found.as_data() | {"replayed": replayed}
+        self.explorations.append(data)
+        self.checks += found.schedules - 1
+        if (failure := found.failure) is not None:
+            if isinstance(failure.error, Skipped):
+                raise failure.error
+            token = tokens.decode(failure.token)._replace(origin=tokens.fingerprint(self.name))
+            data["failure"]["token"] = tokens.encode(token)
+        self.expect(failure is None, failure.headline.removeprefix("AssertionError: ") if failure else "")
 
     def _start(self, job: Job) -> threading.Thread:
         def run() -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 import ftsafe
 from ftsafe.cli import UsageError
 
-_REPORTS = {"json": "data"}
+_REPORTS = {"json": "data", "junit": "junit", "html": "page"}
 _A_WEEK = 7 * 24 * 3600
 
 
@@ -28,17 +28,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", type=_device, default="auto", help="auto, cuda, cuda:N, sim or cpu (default: auto)")
     add("--timeout", type=_number(float, 0.1, _A_WEEK), metavar="S", help="when a scenario counts as hung")
     add("-v", "--verbose", action="store_true", help="show every fault, on stock too")
+    add("--replay", metavar="TOKEN", help="run one failing interleaving again")
     add("--json", metavar="FILE", help="write the results as JSON")
+    add("--junit", metavar="FILE", help="write the results as JUnit XML")
+    add("--html", metavar="FILE", help="write the results as one self-contained page")
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    from ftsafe.stress.explorer import tokens
     from ftsafe.stress.reports import text
     from ftsafe.stress.runner import discovery, supervisor
     from ftsafe.stress.runner.results import Options, Result
 
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
     try:
-        scenarios = discovery.select(arguments.names)
+        token = None if arguments.replay is None else tokens.decode(arguments.replay)
+        scenarios = [discovery.origin_of(token)] if token and not arguments.names else discovery.select(arguments.names)
         with ftsafe.patched():  # a mistyped FTSAFE_ONLY or FTSAFE_SKIP is reported once, here
             pass
     except ValueError as error:
@@ -46,11 +51,14 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.list:
         print(text.printable("\n".join(text.columns([(each.name, each.hazard) for each in scenarios], width))))
         return 0
+    if token and len(scenarios) > 1:
+        raise UsageError(f"--replay takes one scenario, not {len(scenarios)}")
     if not hasattr(os, "fork"):
         raise UsageError("the runner needs Linux or macOS")
     reports = {kind: _writable(name) for kind in _REPORTS if (name := getattr(arguments, kind)) is not None}
     timeout = arguments.timeout or 60 + 10 * arguments.seconds
-    options = Options(arguments.threads, arguments.seconds, arguments.seed, arguments.device, timeout)
+    replay = tokens.encode(token) if token else ""
+    options = Options(arguments.threads, arguments.seconds, arguments.seed, arguments.device, timeout, replay)
     numbers = count(1)
 
     def show_progress(result: Result) -> None:
@@ -68,12 +76,15 @@ def execute(arguments: argparse.Namespace) -> int:
         signal.signal(signal.SIGTERM, previous)
 
     problems = []
+    sides = [side for result in run.results for side in result.sides.values()]
+    if token and not any(exploration["replayed"] for side in sides for exploration in side.explorations):
+        problems.append(f"the token is stale: it fits no exploration in {scenarios[0].name}, so none was replayed")
     for kind, path in reports.items():  # before the table, whose reader may have gone
         try:
             path.write_text(import_module(f"ftsafe.stress.reports.{_REPORTS[kind]}").render(run), encoding="utf-8")
         except OSError as error:
             problems.append(f"cannot write {path}: {error.strerror}")
-    table = text.render(run, verbose=arguments.verbose, width=width)
+    table = text.render(run, verbose=arguments.verbose or bool(token), width=width)
     print(table.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
     if problems:
         raise UsageError("; ".join(problems))

@@ -4,6 +4,7 @@ import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from ftsafe.stress.explorer.findings import describe
 from ftsafe.stress.runner.results import Outcome, Result, Run
 
 
@@ -44,6 +45,8 @@ def explain(result: Result, outcome: Outcome, *, interleavings: bool = True) -> 
     lines += [f"{count} x {fault}" for fault, count in commonest[:10]]
     if len(commonest) > 10:
         lines.append(f"and {len(commonest) - 10} other faults")
+    for failure in outcome.failures if interleavings else ():
+        lines += ["", describe(failure), f"Replay with: {replay_command(result, failure['token'])}"]
     return "\n".join([*lines, outcome.details]).strip()
 
 

@@ -51,7 +51,7 @@ def run_and_exit(scenario: Scenario, shimmed: bool, options: Options, folder: Pa
 def _run(scenario: Scenario, shimmed: bool, options: Options, scratch: Path) -> Outcome:
     scratch.mkdir()
     trial = Trial(scratch, shimmed, options.threads, options.seconds, options.seed, options.device)
-    trial.replay = options.replay
+    trial.name, trial.replay = scenario.name, options.replay
     try:
         function = getattr(_load(scenario), "scenario", None)
     except Skipped as skipped:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 
+from ftsafe.stress.explorer.tokens import Token, fingerprint
+
 BUILT_IN = Path(__file__).resolve().parent.parent / "scenarios"
 
 
@@ -46,6 +48,13 @@ def select(wanted: Iterable[str]) -> list[Scenario]:
             chosen.update({known[name]: name for word in words for name in _matching(word, known)})
     names = {path: name for name, path in known.items()}
     return [read(path, names.get(path, typed), path in names) for path, typed in (chosen or names).items()]
+
+
+def origin_of(token: Token) -> Scenario:
+    for name, path in built_in_paths().items():
+        if fingerprint(name) == token.origin:
+            return read(path, name, is_built_in=True)
+    raise BadScenario("the token is not from a built-in scenario: name the file that it came from as well")
 
 
 def read(path: Path, name: str, is_built_in: bool) -> Scenario:

@@ -42,6 +42,8 @@ class Outcome:
 
     @property
     def summary(self) -> str:
+        if self.state == "raced" and self.failures:
+            return "race found"
         if self.state == "raced":
             return f"{sum(self.faults.values())} of {self.checks} wrong"
         return f"0 of {self.checks} wrong" if self.state == "passed" else self.state
