@@ -3,6 +3,7 @@
 import sys
 import threading
 from _thread import allocate_lock
+from collections import defaultdict
 from itertools import islice
 from traceback import FrameSummary, walk_stack
 from types import FrameType
@@ -26,7 +27,7 @@ class Actor:
         for switch in schedule.switches:
             if switch.thread == number:
                 self.switches.setdefault(switch.key, {})[switch.visit] = switch
-        self.visits: dict[int, int] = {}
+        self.visits: dict[int, int] = defaultdict(int)
         self.stops = 0
 
         self.is_ready = False

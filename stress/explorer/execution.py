@@ -4,7 +4,7 @@ One thread has the turn. Every other is parked in a monitoring callback or block
 thread that is woken parks at its next line. The caller's thread conducts: it alone gives out turns, and before
 each choice it waits until every thread is parked or asleep, so the choice never depends on timing.
 
-Threads that the run starts are adopted and scheduled like the given ones. Older threads run freely.
+Threads that the run or its setup starts are adopted and scheduled like the given ones. Older threads run freely.
 Assumed atomic: a store to one attribute. Each flag of an Actor has one writer at a time.
 """
 
@@ -64,7 +64,7 @@ class Execution:
             self._notice_woken(actor)
         actor.may_have_woken_another = place.may_wake
         record, key = self.record, place.key
-        visit = actor.visits[key] = actor.visits.get(key, 0) + 1
+        visit = actor.visits[key] = actor.visits[key] + 1
         self._steps_this_turn += 1
         if key in actor.switches or place.sleeps or not self._steps_this_turn % _SPIN_STEPS:
             self._consider_switch(actor, place, visit)
@@ -94,7 +94,7 @@ class Execution:
                 here.actor = actor
                 return actor
         if is_working and all(actor.thread.ident != ident for actor in self._given):
-            self.record.doubts.add("a thread that was started before the run ran freely")
+            self.record.doubts.add("a thread that was started before `setup` ran freely")
         return None
 
     def blame(self, actor: Actor, error: BaseException | None) -> None:
@@ -159,15 +159,20 @@ class Execution:
 
     # What the conductor does.
 
-    def run(self, jobs: Sequence[Callable[[], object]], names: Sequence[str]) -> Record:
+    def run(
+        self, jobs: Sequence[Callable[[], object]], names: Sequence[str], workers: Sequence[threading.Thread]
+    ) -> Record:
+        """`workers` are running already, and come under control at their next line."""
         try:
             for number, (job, name) in enumerate(zip(jobs, names, strict=True)):
                 thread = threading.Thread(target=self._main, args=(number, job), daemon=True)
                 self._given.append(self._enrol(thread, name, number))
+            for thread in workers:
+                self._enrol(thread, "started by setup", len(self._actors))
             with layers.seeing(()):
                 for actor in self._given:
                     actor.thread.start()
-            self._wait_until(lambda: all(actor.is_ready for actor in self._given))
+            self._wait_until(lambda: all(actor.is_ready for actor in self._given) and self._is_still())
             following: Actor | None = self._actors[self.record.schedule.first]
             while following is not None:
                 following = self._choose(following, self._run_turn(following))

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -40,12 +41,14 @@ class Program:
 
     def run(self, schedule: Schedule, tracer: Tracer) -> Record:
         self.runs += 1
+        older = set(threading.enumerate())
         state = None if self._setup is None else self._setup()
+        workers = [thread for thread in threading.enumerate() if thread not in older]
         before, modules = Snapshot(), len(sys.modules)
         jobs = [partial(job, state) if takes_state else job for job, takes_state in self._threads]
         tracer.execution = Execution(schedule, self._sleepers, self._timeout)
         try:
-            record = tracer.execution.run(jobs, self.names)
+            record = tracer.execution.run(jobs, self.names, workers)
         finally:
             tracer.execution = None
         self.doubts |= record.doubts

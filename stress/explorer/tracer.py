@@ -1,4 +1,7 @@
-"""Turns sys.monitoring events into steps of the thread that they happen on."""
+"""Turns sys.monitoring events into steps of the thread that they happen on.
+
+What runs for every line avoids `dict.get`: on 3.13t it spins for 15 microseconds on a value from another thread.
+"""
 
 import sys
 import threading
@@ -21,9 +24,9 @@ class Tracer:
         self._codes: dict[int, CodePlaces] = {}  # by id: hashing a code object reads all its constants
 
     def on_line(self, code: CodeType, line: int) -> object:
-        places = self._codes.get(id(code)) or self._learn(code)
-        actor = here.actor
-        if (place := places.lines.get(line)) is None and not places.is_plumbing:
+        places, actor = self._places_in(code), here.actor
+        place = places.lines[line] if line in places.lines else None  # noqa: SIM401
+        if place is None and not places.is_plumbing:
             return sys.monitoring.DISABLE
         if actor is None:
             # A new thread must get through threading's own start-up, which holds locks that its parent needs.
@@ -56,7 +59,7 @@ class Tracer:
         return sys.monitoring.DISABLE
 
     def on_instruction(self, code: CodeType, offset: int) -> object:
-        if (place := (self._codes.get(id(code)) or self._learn(code)).stores.get(offset)) is None:
+        if (place := self._places_in(code).stores.get(offset)) is None:
             return sys.monitoring.DISABLE
         if (actor := here.actor) is not None:
             actor.execution.step(actor, place)
@@ -67,7 +70,11 @@ class Tracer:
             if places.stores:
                 sys.monitoring.set_local_events(self._tool, places.code, 0)
 
-    def _learn(self, code: CodeType) -> CodePlaces:
+    def _places_in(self, code: CodeType) -> CodePlaces:
+        try:
+            return self._codes[id(code)]
+        except KeyError:
+            pass
         places = self._codes[id(code)] = places_in(code, self.places)
         if places.stores:
             sys.monitoring.set_local_events(self._tool, code, sys.monitoring.events.INSTRUCTION)

@@ -212,6 +212,23 @@ def test_worker_threads_are_scheduled_too():
     assert explore(sound, sound, setup=fresh, check=counted(2), schedules=40).failure is None
 
 
+def test_a_worker_that_setup_starts_is_scheduled_too():
+    def with_worker():
+        state = fresh()
+        state.worker = threading.Thread(target=lambda: (state.a.acquire(), add(state)))
+        state.a.acquire()
+        state.worker.start()
+        return state
+
+    def wake_and_add(state):
+        state.a.release()
+        add(state)
+        state.worker.join()
+
+    failure = explore(wake_and_add, int, setup=with_worker, check=counted(2), schedules=100).failure
+    assert "started by setup" in str(failure)
+
+
 def test_a_pool_that_is_older_than_the_run_works_but_is_not_exhaustive():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
