@@ -1,0 +1,80 @@
+"""One safetensors file, written straight from the tensors' memory.
+
+The safetensors package is not used for this. Depending on its version it copies the whole shard first, holds the
+GIL while it writes or makes the file private to its owner, and it reports a full disk without an errno.
+"""
+
+import ctypes
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_CODES_BY_NAME = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float4_e2m1fn_x2": "F4",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+DTYPE_CODES = {getattr(torch, name): code for name, code in _CODES_BY_NAME.items() if hasattr(torch, name)}
+RESERVED_NAME = "__metadata__"
+
+# Not os.posix_fallocate: where the file system lacks the call, that one writes to every block instead.
+_fallocate = getattr(ctypes.CDLL(None), "fallocate64", None) if sys.platform == "linux" else None
+
+
+def write_file(path: Path, tensors: dict[str, Any], fsync: bool) -> None:
+    """Write host tensors to a new file, taking each out of `tensors` so that it can be freed."""
+    if sys.byteorder != "little":
+        raise NotImplementedError("save_sharded needs a little-endian machine")
+    # Widest elements first, which aligns every tensor without padding.
+    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
+    header = _header(tensors, names)
+    try:
+        with open(path, "xb") as file:
+            if _fallocate:  # only for speed, so a refusal does not matter
+                size = len(header) + sum(tensor.nbytes for tensor in tensors.values())
+                _fallocate(file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size))
+            file.write(header)
+            for name in names:
+                tensor = tensors.pop(name).resolve_conj().resolve_neg().contiguous()
+                file.write(memory_of(tensor))
+            if fsync:
+                file.flush()
+                os.fsync(file.fileno())
+    except OSError as error:
+        error.filename = str(path)
+        raise
+
+
+def memory_of(tensor: Any) -> memoryview:
+    """Return the bytes of a contiguous host tensor, without a copy. They are valid only while it lives."""
+    if not tensor.nbytes:
+        return memoryview(b"")
+    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+def _header(tensors: dict[str, Any], names: list[str]) -> bytes:
+    entries: dict[str, object] = {RESERVED_NAME: {"format": "pt"}}
+    offset = 0
+    for name in names:
+        tensor = tensors[name]
+        code, shape = DTYPE_CODES[tensor.dtype], list(tensor.shape)
+        if code == "F4" and shape:  # torch counts pairs, the format single values
+            shape[-1] *= 2
+        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [offset, offset + tensor.nbytes]}
+        offset += tensor.nbytes
+    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

@@ -1,0 +1,54 @@
+"""`ftsafe.save_sharded`."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ftsafe.checkpoint.shards import ShardOptions, ShardWriter
+from ftsafe.checkpoint.source import entries_of
+from ftsafe.checkpoint.staging import INDEX, publish, staging_in
+from ftsafe.core.sizes import parse_count, parse_size
+
+_MOST_WORKERS_BY_DEFAULT = 4  # each may hold a shard in memory
+
+
+def save_sharded(
+    tensors: Mapping[str, Any] | Iterable[tuple[str, Any]],
+    folder: str | os.PathLike[str],
+    max_shard_size: int | str = "5GB",
+    workers: int | None = None,
+    group: Any = None,
+    *,
+    fsync: bool = False,
+) -> Path:
+    """Write safetensors shards and their index to `folder`, in parallel, and return the path of the index.
+
+    `tensors` is a state dict or a lazy stream of `(name, tensor)`. A tied weight is stored once, under its first name.
+    An earlier checkpoint in the folder stays whole until the new one is; other files are left alone.
+    With a `torch.distributed` process `group`, every rank calls this and writes its share.
+    `fsync=True` waits for the disk, so that the switch survives a power cut as well as a killed process.
+    """
+    if workers is None:
+        workers = min(os.cpu_count() or 1, _MOST_WORKERS_BY_DEFAULT)
+    options = ShardOptions(parse_size(max_shard_size, "max_shard_size"), parse_count(workers, "workers"), fsync)
+    target = Path(folder).expanduser().absolute()
+    if group is None:
+        _save_alone(tensors, target, options)
+    else:
+        from ftsafe.checkpoint.ranks import save_on_ranks
+
+        save_on_ranks(tensors, target, options, group)
+    return target / INDEX
+
+
+def _save_alone(tensors: Any, folder: Path, options: ShardOptions) -> None:
+    ties = {}
+    with staging_in(folder) as staging, ShardWriter(staging, options) as writer:
+        for name, tensor, tied_to in entries_of(tensors, on_ranks=False):
+            if tied_to is None:
+                writer.add(name, tensor)
+            else:
+                ties[name] = tied_to
+            del tensor  # before the stream makes the next
+        publish(staging, writer.finish(), ties, options.fsync)

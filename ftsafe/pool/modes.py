@@ -1,0 +1,63 @@
+"""torch's per-thread settings: grad, inference and autocast modes, and the number of intra-op threads."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from threading import Thread
+from typing import Any, NamedTuple
+
+import torch
+
+from ftsafe.core.fork import LeafLock
+
+
+class SpecialModes(NamedTuple):
+    grad: bool
+    inference: bool
+    autocast_dtypes: dict[str, Any]
+    autocast_cache: bool
+
+
+Modes = bool | SpecialModes
+"""In the usual case, just whether grad is enabled."""
+
+_AUTOCAST_TYPES = ("cpu", "cuda", "xpu", "mps")
+_has_mps: bool = torch.backends.mps.is_built()
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled  # leaves out mps
+_is_inference_mode_enabled = torch.is_inference_mode_enabled
+_is_grad_enabled = torch.is_grad_enabled
+_default_threads_lock = LeafLock()
+
+
+def current_modes() -> Modes:
+    grad: bool = _is_grad_enabled()
+    if _is_inference_mode_enabled() or _is_any_autocast_enabled() or (_has_mps and torch.is_autocast_enabled("mps")):
+        types = filter(torch.is_autocast_enabled, (*_AUTOCAST_TYPES, torch._C._get_privateuse1_backend_name()))
+        dtypes = {device_type: torch.get_autocast_dtype(device_type) for device_type in types}
+        return SpecialModes(grad, _is_inference_mode_enabled(), dtypes, torch.is_autocast_cache_enabled())
+    return grad
+
+
+@contextmanager
+def under_modes(modes: Modes) -> Iterator[None]:
+    with ExitStack() as stack:
+        if isinstance(modes, SpecialModes):
+            stack.enter_context(torch.inference_mode(modes.inference))  # first, because it sets the grad mode too
+            for device_type, dtype in modes.autocast_dtypes.items():
+                stack.enter_context(torch.autocast(device_type, dtype, cache_enabled=modes.autocast_cache))
+        stack.enter_context(torch.set_grad_enabled(modes.grad if isinstance(modes, SpecialModes) else modes))
+        yield
+
+
+def fix_intra_op_threads(count: int | None) -> None:
+    """Give the calling thread, which must be new, `count` intra-op threads, or the default for None.
+
+    A thread takes the process's default when it first asks for its number, overwriting any it was given before.
+    Setting a thread's number also sets that default, so a thread with nothing to lose puts the default back.
+    """
+    with _default_threads_lock:
+        default = torch.get_num_threads()
+        if count not in (None, default):
+            torch.set_num_threads(count)
+            restorer = Thread(target=torch.set_num_threads, args=(default,), name="ftsafe-restore-threads")
+            restorer.start()
+            restorer.join()

@@ -1,0 +1,173 @@
+"""A worker thread's life: settle on a device, warm up, then run tasks until the pool closes."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from concurrent.futures._base import FINISHED
+from typing import Any
+
+import torch
+
+from ftsafe.core.scope import layers
+from ftsafe.pool.devices import Device
+from ftsafe.pool.janitor import Janitor
+from ftsafe.pool.modes import fix_intra_op_threads, under_modes
+from ftsafe.pool.scheduler import Scheduler, logger
+from ftsafe.pool.task import IDLE_NAP, NAP, Alarm, Task, this_thread
+
+# After one of these, every later call to the device fails until the process ends.
+_STICKY_ERRORS = (
+    "device-side assert",
+    "an illegal memory access",
+    "an illegal instruction",
+    "cuda error: misaligned address",
+    "unspecified launch failure",
+    "uncorrectable ecc error",
+)
+_set_grad_enabled = torch._C._set_grad_enabled
+
+
+class Worker:
+    def __init__(self, scheduler: Scheduler, device: Device, janitor: Janitor) -> None:
+        self.device = device
+        self.name = f"ftsafe-{device.name}-{len(device.workers)}"
+        self.ready: Future[None] = Future()
+        self.thread: threading.Thread | None = None
+        self.task: Task | None = None
+        self.is_busy = False
+        """Lasts longer than `task`: through the future's callbacks and the janitor's pass."""
+        self.is_listed = False
+        self.done = self.failed = 0
+        self._scheduler = scheduler
+        self._janitor = janitor
+        self._alarm = Alarm()
+        self._ending: Task | None = None
+
+    def start(self, intra_op_threads: int | None, warmup: Callable[[Any], object] | None) -> None:
+        # A daemon, so that the pool stays usable until the last other thread ends. An exit handler then drains it.
+        thread = threading.Thread(target=self._live, args=(intra_op_threads, warmup), name=self.name, daemon=True)
+        with layers.seeing(()):
+            thread.start()
+        self.thread = thread
+
+    def wake(self) -> None:
+        if self._alarm.empty():
+            self._alarm.put(None)
+
+    def after_fork(self) -> None:
+        for task in filter(None, (self.task, self._ending)):
+            task.orphan(self._scheduler.broken())
+        self.task, self.thread, self.is_busy = None, None, False
+
+    def _live(self, intra_op_threads: int | None, warmup: Callable[[Any], object] | None) -> None:
+        scheduler, device = self._scheduler, self.device
+        this_thread.scheduler, this_thread.device = scheduler, device
+        try:
+            fix_intra_op_threads(intra_op_threads)
+            device.make_current()
+            if warmup is not None:
+                warmup(device.torch_device)
+                device.synchronize()
+        except BaseException as error:
+            error.add_note(f"while starting the DevicePool worker {self.name}")
+            self.ready.set_exception(error)
+            return
+        self.ready.set_result(None)
+
+        while True:
+            task = scheduler.take(self)
+            if task is not None:
+                try:
+                    self._run(task)
+                except BaseException:  # a future lets SystemExit and its like through from a callback
+                    logger.exception("a callback of a DevicePool future raised")
+                del task
+            elif not scheduler.is_closed:
+                self._alarm.sleep(IDLE_NAP)
+            elif scheduler.has_unstarted_for(device):  # waiting for room, and may yet be charged to this device
+                self._alarm.sleep(NAP)
+            else:
+                return
+
+    def _run(self, task: Task) -> None:
+        result = error = None
+        try:
+            result = self._call(task)
+        except BaseException as raised:
+            error = raised
+            _explain_if_out_of_memory(error)
+        is_accelerator = self.device.backend is not None
+        if is_accelerator and (error := self._finish_device_work(error)) is not None:
+            result = None
+
+        # All of this first, so that whoever the future wakes sees it.
+        if task.nbytes:
+            self._scheduler.refund(task)
+        self._ending, self.task = task, None
+        if error is None:
+            self.done += 1
+        else:
+            self.failed += 1
+        try:
+            task.end(FINISHED, result, error)
+        finally:
+            del task, result, error  # a traceback holds this frame
+            self._ending = None
+        if is_accelerator:
+            self._janitor.task_ended(self.device.type)
+
+    def _call(self, task: Task) -> Any:
+        assert task.call is not None
+        function, args, kwargs, modes, scopes, after = task.call
+        task.call = None
+        del task  # or the task's error would refer back to it, through this frame
+        if after is not None:
+            self._wait_for(after)
+        if scopes or (modes is not True and modes is not False):
+            with under_modes(modes), layers.seeing(scopes):
+                return function(*args, **kwargs)
+        _set_grad_enabled(modes)
+        return function(*args, **kwargs)
+
+    def _wait_for(self, event: Any) -> None:
+        if hasattr(event, "synchronize"):
+            event.synchronize()
+            return
+        while not event.wait(NAP):
+            if self._scheduler.fault:
+                raise self._scheduler.broken()
+            if self._scheduler.is_abandoned:
+                raise CancelledError("the pool was shut down while this task waited for its event")
+
+    def _finish_device_work(self, error: BaseException | None) -> BaseException | None:
+        """Wait for the device, and return the error that the task's future should have."""
+        if not _is_sticky(error):
+            try:
+                self.device.synchronize()
+                return error
+            except Exception as late:
+                late.__context__ = late.__context__ or error
+                error = late
+        assert error is not None
+        return error if self._scheduler.break_down(self.device, error) else self._scheduler.broken()
+
+
+def _is_sticky(error: BaseException | None) -> bool:
+    return any(sign in _message(error) for sign in _STICKY_ERRORS)
+
+
+def _message(error: BaseException | None) -> str:
+    """Not `str(error)`, which a user's exception may override with something that raises."""
+    if isinstance(error, RuntimeError) and error.args and isinstance(text := error.args[0], str):
+        return text.lower()
+    return ""
+
+
+def _explain_if_out_of_memory(error: BaseException) -> None:
+    if isinstance(error, MemoryError) or "memory" in _message(error):
+        try:
+            from ftsafe.diagnose.oom import annotate
+
+            annotate(error)
+        except Exception:  # memory is short, and the task's own error matters more
+            logger.debug("could not explain an out-of-memory error", exc_info=True)

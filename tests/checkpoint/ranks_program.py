@@ -1,0 +1,106 @@
+"""Run by torchrun on two gloo ranks. It asserts as it goes, and leaves an FSDP2 model's checkpoint in "fsdp"."""
+
+import json
+import os
+import resource
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import ftsafe
+from ftsafe.checkpoint import shards
+from ftsafe.stress.models import tiny_llama
+from ftsafe.stress.trial import identical
+
+dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+root, rank, mesh = Path(sys.argv[1]), dist.get_rank(), init_device_mesh("cpu", (2,))
+written, write_file = [], shards.write_file
+shards.write_file = lambda path, tensors, fsync: (written.extend(tensors), write_file(path, tensors, fsync))
+
+
+def save(tensors, folder, size="5GB"):
+    written.clear()
+    index = ftsafe.save_sharded(tensors, root / folder, size, group=dist.group.WORLD)
+    return load(index)
+
+
+def load(index):
+    return {
+        name: load_file(index.parent / file)[name] for name, file in json.loads(index.read_text())["weight_map"].items()
+    }
+
+
+def fsdp_model_equals_a_single_writers():
+    model = tiny_llama(vocab_size=127, intermediate_size=33, tie_word_embeddings=True)  # odd, so splits are uneven
+    expected = load(ftsafe.save_sharded(model.state_dict(), root / f"alone{rank}"))
+    model.config.save_pretrained(root / f"alone{rank}")
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    assert identical(save(iter(model.state_dict().items()), "fsdp", "8KB"), expected)
+    assert identical(save(model.state_dict(), "fsdp"), expected)
+    assert 0 < len(written) < len(expected)
+    with pytest.raises(ValueError, match="with group="):
+        ftsafe.save_sharded(model.state_dict(), root / "no group")
+
+
+def own_replicated_and_distributed_tensors_mix():
+    whole = {"one row": torch.ones(1, 3), "columns": torch.arange(15.0).view(3, 5), "copies": torch.arange(2)}
+    placements = {"one row": Shard(0), "columns": Shard(1), "copies": Replicate()}
+    parts = {name: distribute_tensor(tensor, mesh, [placements[name]]) for name, tensor in whole.items()}
+    own = [{"first": torch.ones(9)}, {f"second{n}": torch.full((9,), n) for n in range(3)}]
+    everywhere = {"replicated": torch.arange(7)}
+    tensors = own[rank] | parts | everywhere | {"tied": parts["one row"]}
+    assert identical(save(tensors, "mixed", 8), whole | own[0] | own[1] | everywhere)
+    return parts
+
+
+def failures_reach_every_rank_and_lose_nothing(parts):
+    def contents():
+        return {path.name: path.read_bytes() for path in (root / "mixed").iterdir()}
+
+    def fails(message, tensors, folder="mixed"):
+        with pytest.raises(Exception, match=message):
+            save(tensors, folder, 8)
+        dist.barrier()
+        assert contents() == before
+        dist.barrier()
+
+    def stream(failing_rank):
+        for name, tensor in parts.items():
+            yield name, tensor
+            if rank == failing_rank:
+                raise LookupError("the stream broke")
+
+    before = contents()
+    fails("the stream broke", stream(0))
+    fails("the stream broke", stream(1))
+    fails("on rank 0 but", {"w": torch.ones(1 + rank)})
+    fails(r"has parts on ranks \[1\]", {} if rank else parts)
+    fails("no tensors", {})
+    fails("one shared folder", parts, f"private{rank}")
+    if rank == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, resource.RLIM_INFINITY))
+    fails("File too large", {f"large{rank}": torch.ones(1 << 20)} | parts)
+
+    def dying_stream():
+        yield f"last{rank}", torch.ones(9)
+        if rank == 1:
+            os._exit(0)
+
+    with pytest.raises(RuntimeError):
+        save(dying_stream(), "mixed", 8)
+    assert contents() == before
+
+
+fsdp_model_equals_a_single_writers()
+failures_reach_every_rank_and_lose_nothing(own_replicated_and_distributed_tensors_mix())
+print("rank 0 saw it through", flush=True)
+os._exit(0)  # the group has lost a member, so it cannot be shut down in order
