@@ -1,0 +1,1 @@
+"""Reads source, without running it, for the three patterns behind most races in these libraries."""
