@@ -2,6 +2,8 @@
 
 Importing this package changes nothing and imports no ML library: each public name loads on first use.
 `import ftsafe.auto` turns the shims on.
+
+PYTEST_DONT_REWRITE: FTSAFE_AUTO=1 imports this package before pytest finds its plugin, and pytest would warn.
 """
 
 __version__ = "0.1.0"
@@ -20,6 +22,7 @@ _HOMES = {
     "rng": "ftsafe.scopes.rng",
     "accelerator_scope": "ftsafe.scopes.accelerator_scope",
     "exclusive": "ftsafe.scopes.exclusive",
+    "takes_turns": "ftsafe.scopes.exclusive",
     "per_thread": "ftsafe.scopes.per_thread",
     "gc_paused": "ftsafe.scopes.garbage",
     "collect": "ftsafe.scopes.garbage",
@@ -45,6 +48,7 @@ if TYPE_CHECKING:
     from ftsafe.scopes.device_lock import device_lock as device_lock
     from ftsafe.scopes.device_lock import serial_copies as serial_copies
     from ftsafe.scopes.exclusive import exclusive as exclusive
+    from ftsafe.scopes.exclusive import takes_turns as takes_turns
     from ftsafe.scopes.garbage import collect as collect
     from ftsafe.scopes.garbage import gc_paused as gc_paused
     from ftsafe.scopes.per_thread import per_thread as per_thread

@@ -1,0 +1,41 @@
+"""An offload hook loads a layer's weights before each forward and drops them after, under another thread's call.
+
+Every hooked `forward` goes through the model gate, which makes models that offload take turns. It keeps its form, a
+partial over the module, so that deepcopy rebinds it and accelerate can take it off again.
+"""
+
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from ftsafe.core.patch import Function, Patch, expect
+from ftsafe.scopes.models.calls import never_compiled, through_gate
+from ftsafe.scopes.models.doors import follow_handoffs
+
+
+def apply(module: ModuleType, patch: Patch) -> None:
+    expect(module, "add_hook_to_module", "partial", "_old_forward")
+    is_on = [True]
+    patch.on_undo(is_on.clear)
+
+    def gating(hooked_forward: Function) -> Function:
+        @never_compiled(nor_callees=False)
+        def gated(hooked: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not is_on:
+                return hooked_forward(hooked, *args, **kwargs)
+            return through_gate(hooked, "forward", hooked_forward, args, kwargs)
+
+        return gated
+
+    def with_gate(add_hook: Function) -> Function:
+        def add_hook_with_gate(*args: Any, **kwargs: Any) -> Any:
+            hooked = add_hook(*args, **kwargs)
+            if isinstance(forward := vars(hooked).get("forward"), partial):
+                hooked.forward = partial(gating(forward.func), *forward.args)
+                vars(hooked.forward).update(vars(forward))
+            return hooked
+
+        return add_hook_with_gate
+
+    follow_handoffs(until=patch.on_undo)
+    patch.reroute(module, "add_hook_to_module", with_gate)

@@ -1,0 +1,14 @@
+"""A pipeline keeps its guidance scale on `self`, and its scheduler keeps the current step, so calls take turns.
+
+Pipelines that have their own schedulers still run together over the same models.
+"""
+
+from types import ModuleType
+
+from ftsafe.core.patch import Patch
+from ftsafe.scopes.models.doors import gate_methods
+
+
+def apply(module: ModuleType, patch: Patch) -> None:
+    base = getattr(module, "ModularPipeline" if "modular" in module.__name__ else "DiffusionPipeline")
+    gate_methods(patch, base, "__call__|encode_prompt|invert")

@@ -1,0 +1,33 @@
+"""`disable_adapter()` and its kin switch the shared layers for a block. Other threads' calls wait for its end."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from ftsafe.core.patch import Function, Patch
+from ftsafe.scopes.models.calls import alone_in
+
+
+def apply(module: ModuleType, patch: Patch) -> None:
+    if module.__name__ == "peft.helpers":
+        for name in {"rescale_adapter_scale", "disable_input_dtype_casting"} & vars(module).keys():
+            patch.reroute_context(module, name, partial(_alone, name))
+    else:
+        owner = module.PeftModel if module.__name__ == "peft.peft_model" else module.PeftMixedModel
+        patch.wrap(owner, "disable_adapter", partial(_alone, "disable_adapter"))
+
+
+def _alone(name: str, switch: Function) -> Function:
+    @contextmanager
+    def switch_alone(model: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        with alone_in(model, what=f"{name}()"), switch(model, *args, **kwargs) as value:
+            yield value
+
+    def choose(model: Any, *args: Any, **kwargs: Any) -> Any:
+        return (switch if is_dynamo_compiling() else switch_alone)(model, *args, **kwargs)
+
+    return choose

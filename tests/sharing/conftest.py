@@ -1,0 +1,57 @@
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+import ftsafe
+from ftsafe.scopes.models.turnstile import turnstile
+from ftsafe.shims.catalogue.sharing import SHIMS
+from support import LIMIT, spawn, wait_until
+
+
+@pytest.fixture
+def gated():
+    """The sharing shims on, for one test, which must leave nobody inside a model."""
+    with ftsafe.patched(only=[shim.name for shim in SHIMS]):
+        yield
+    wait_until(lambda: not turnstile._inside and not turnstile.waiting)
+
+
+@pytest.fixture
+def parked():
+    """`with parked(layer, call) as future`: another thread's `call` stands still at `layer` until the block ends."""
+
+    @contextmanager
+    def park(layer, call):
+        arrived, go_on = threading.Event(), threading.Event()
+
+        def stand_still(*_):
+            if not arrived.is_set():
+                arrived.set()
+                assert go_on.wait(LIMIT)
+
+        with layer.register_forward_pre_hook(stand_still):
+            future = spawn(call)
+            wait_until(lambda: arrived.is_set() or future.done())
+            try:
+                assert arrived.is_set(), future.result()
+                yield future
+            finally:
+                go_on.set()
+            future.result(LIMIT)
+
+    return park
+
+
+@pytest.fixture
+def queued():
+    """Start a job on another thread, see that it has to wait for its turn, and return its Future."""
+
+    def start(job):
+        before = turnstile.waiting
+        future = spawn(job)
+        wait_until(lambda: turnstile.waiting > before or future.done())
+        assert not future.done(), future.exception() or "it did not wait"
+        return future
+
+    return start

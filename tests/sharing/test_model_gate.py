@@ -1,0 +1,186 @@
+import copy
+import gc
+import inspect
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from accelerate import cpu_offload, cpu_offload_with_hook
+from accelerate.hooks import remove_hook_from_module
+from torch import nn
+
+import ftsafe
+from ftsafe.scopes.models import turnstile
+from ftsafe.stress.models import llama_config, tiny_llama, tiny_unet, token_ids
+from ftsafe.stress.scenarios._sharing import diffusion_pipeline, draw, rope_llama, tiny_lora, word_tokenizer
+from support import LIMIT, elsewhere
+
+pytestmark = [pytest.mark.every_stack, pytest.mark.usefixtures("gated")]
+IDS = token_ids(0)
+CPU = torch.device("cpu")
+
+
+def generate(model, **options):
+    return model.generate(IDS, max_new_tokens=3, do_sample=False, **options)
+
+
+@pytest.mark.parametrize("build", [tiny_llama, tiny_lora])
+def test_forward_and_generate_run_beside_each_other(parked, build):
+    model = build()
+    tokens, logits = generate(model), model(IDS).logits
+    with parked(model.lm_head, lambda: generate(model)) as first:
+        assert torch.equal(elsewhere(generate, model), tokens)
+        assert torch.equal(elsewhere(model, IDS).logits, logits)
+    assert torch.equal(first.result(), tokens)
+
+
+def test_a_writer_keeps_out_inner_outer_and_config_sharing_models_only(parked, queued):
+    model = tiny_llama()
+    same_config, stranger = transformers.LlamaForCausalLM(model.config), tiny_llama()
+    outer = transformers.LlamaForCausalLM(llama_config())
+    outer.model = model.model
+    with parked(model.lm_head, lambda: generate(model, assistant_early_exit=1)):
+        waiting = [queued(lambda other=other: other(IDS)) for other in (model.model, outer, same_config)]
+        elsewhere(stranger, IDS)
+    assert all(future.result(LIMIT) for future in waiting)
+
+
+def test_stateful_models_that_share_only_a_config_run_together(parked):
+    model = rope_llama("dynamic")
+    other = transformers.LlamaForCausalLM(model.config)
+    with parked(model.lm_head, lambda: model(IDS)):
+        assert elsewhere(other, IDS)
+
+
+def test_an_exception_frees_the_model():
+    model = rope_llama("dynamic")
+    with pytest.raises(IndexError):
+        model(IDS + 10_000)
+    assert elsewhere(model, IDS)
+
+
+def test_a_subclass_defined_later_has_its_generate_gated(parked, queued):
+    class Stepping(transformers.LlamaForCausalLM):
+        def generate(self, ids):
+            self.prompt = ids
+            self.lm_head(torch.zeros(32))
+            return self.prompt
+
+    model = Stepping(llama_config())
+    with parked(model.lm_head, lambda: model.generate("first")) as first:
+        second = queued(lambda: model.generate("second"))
+    assert (first.result(), second.result(LIMIT)) == ("first", "second")
+
+
+class Splitting(transformers.LlamaPreTrainedModel):
+    """Keeps per-call state, and has another thread run its inner model."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.model = transformers.LlamaModel(config)
+
+    def forward(self, ids, pool):
+        self.last = pool.submit(self.model, ids).result(LIMIT)
+        return self.last
+
+
+def test_a_forward_may_hand_its_layers_to_another_thread():
+    model = Splitting(llama_config())
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        assert model(IDS, pool)
+        with ftsafe.exclusive(model):
+            assert model(IDS, pool)
+
+
+def test_a_whole_call_handed_off_from_inside_a_call_is_let_in_once_that_is_idle(monkeypatch):
+    monkeypatch.setattr(turnstile, "KIN_PATIENCE", 0.1)
+    model = rope_llama("dynamic")
+    with ThreadPoolExecutor(1) as pool:
+
+        def guide(ids, scores):
+            return pool.submit(model, ids).result(LIMIT).logits[:, -1]
+
+        tokens = model.generate(IDS, max_new_tokens=1, do_sample=False, logits_processor=[guide])
+    assert torch.equal(tokens, generate(model)[:, :-2])
+
+
+def test_streaming_from_inside_disable_adapter():
+    model, tokenizer = tiny_lora(), word_tokenizer()
+    streamer = transformers.TextIteratorStreamer(tokenizer, timeout=LIMIT)
+    with model.disable_adapter():
+        want = tokenizer.decode(generate(model)[0])
+        thread = threading.Thread(target=generate, args=[model], kwargs={"streamer": streamer})
+        thread.start()
+        assert "".join(streamer) == want
+        thread.join()
+
+
+def test_peft_forward_called_directly_takes_turns_too(parked, queued):
+    model = tiny_lora()
+    with parked(model.lm_head, lambda: model.forward(IDS, adapter_names=["medical"])):
+        waiting = queued(lambda: model.forward(IDS).logits)
+    assert torch.equal(waiting.result(LIMIT), model(IDS).logits)
+
+
+def test_a_text_pipeline_serves_two_threads_at_once(parked):
+    pipeline = transformers.pipeline("text-generation", tiny_llama(), tokenizer=word_tokenizer(), device="cpu")
+
+    def ask(text):
+        return pipeline(text, max_new_tokens=3, do_sample=False, return_tensors=True)
+
+    fox, dog = ask("quick fox"), ask("a lazy dog")
+    with parked(pipeline.model.lm_head, lambda: ask("quick fox")) as first:
+        assert elsewhere(ask, "a lazy dog") == dog
+    assert first.result() == fox
+
+
+def test_diffusion_pipelines_wait_for_a_shared_scheduler_but_not_for_a_shared_unet(parked, queued):
+    first = diffusion_pipeline(tiny_unet())
+    own_scheduler, same_scheduler = diffusion_pipeline(first.unet), diffusion_pipeline(first.unet)
+    same_scheduler.scheduler = first.scheduler
+    want = draw(first, 2)
+    with parked(first.unet.conv_in, lambda: draw(first, 3)):
+        assert torch.equal(elsewhere(draw, own_scheduler, 2), want)
+        waiting = queued(lambda: draw(same_scheduler, 2))
+    assert torch.equal(waiting.result(LIMIT), want)
+
+
+def test_a_copy_of_an_offloaded_module_is_gated_and_hooks_come_off(parked, queued):
+    model = copy.deepcopy(cpu_offload(nn.Sequential(nn.Linear(2, 2), nn.ReLU()), CPU))
+    with parked(model[1], lambda: model(torch.ones(2))) as first:
+        second = queued(lambda: model(torch.ones(2)))
+    assert torch.equal(first.result(), second.result(LIMIT))
+    remove_hook_from_module(model, recurse=True)
+    assert model.forward.__func__ is nn.Sequential.forward
+
+
+def test_a_chained_offload_waits_for_the_model_that_it_evicts(parked, queued):
+    first, hook = cpu_offload_with_hook(nn.Sequential(nn.Linear(2, 2)), CPU)
+    second, _ = cpu_offload_with_hook(nn.Linear(2, 2), CPU, prev_module_hook=hook)
+    with parked(first[0], lambda: first(torch.ones(2))):
+        waiting = queued(lambda: second(torch.ones(2)))
+    assert waiting.result(LIMIT).shape == (2,)
+
+
+def test_the_gate_keeps_no_model_alive():
+    model = tiny_llama()
+    generate(model)
+    with ftsafe.exclusive(model):
+        pass
+    gone = weakref.ref(model)
+    gc.disable()
+    try:
+        del model
+        assert gone() is None
+    finally:
+        gc.enable()
+
+
+def test_signatures_are_upstreams():
+    assert "input_ids" in inspect.signature(tiny_lora().forward).parameters
+    assert "generation_config" in inspect.signature(tiny_llama().generate).parameters
+    assert "num_inference_steps" in inspect.signature(diffusion_pipeline(tiny_unet()).__call__).parameters
