@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from ftsafe.core.fork import ForkAware
 from ftsafe.pool.scheduler import Scheduler
+from ftsafe.scopes import device_gate
 
 
 class Janitor(ForkAware):
@@ -25,9 +26,7 @@ class Janitor(ForkAware):
         self._counting = allocate_lock()
         self._passing = RLock()
         for device_type in self._tasks_since_pass:
-            from ftsafe.scopes.device_gate import gate_copies
-
-            gate_copies(device_type)
+            device_gate.gate_copies(device_type)
 
     def task_ended(self, device_type: str) -> None:
         if device_type in self._tasks_since_pass:
@@ -52,14 +51,13 @@ class Janitor(ForkAware):
         self._counting, self._passing = allocate_lock(), RLock()
 
     def _pass_if_due(self, device_type: str) -> None:
-        from ftsafe.scopes.device_gate import try_empty_cache
-
         if self._tasks_since_pass[device_type] < self._every or not self._passing.acquire(blocking=False):
             return
         devices = [device for device in self._scheduler.devices if device.type == device_type]
         try:
             tasks = self._tasks_since_pass[device_type]
-            if tasks >= self._every and not self._pauses and not self._scheduler.fault and try_empty_cache(device_type):
+            may_pass = tasks >= self._every and not self._pauses and not self._scheduler.fault
+            if may_pass and device_gate.try_empty_cache(device_type):
                 with self._counting:
                     self._tasks_since_pass[device_type] -= tasks
                 for device in devices:

@@ -70,7 +70,8 @@ class Scheduler(ForkAware):
 
     def submit(self, task: Task) -> None:
         try:
-            self._accept(task)
+            if (worker := self._accept(task)) is not None:
+                worker.wake()  # only now, or the first thing it did would be to wait for the mutex
         except BaseException:
             task.cancel()  # nobody will get this future
             self._wake_all()
@@ -189,7 +190,7 @@ class Scheduler(ForkAware):
             device.bytes_in_flight = 0
 
     @_locked
-    def _accept(self, task: Task) -> None:
+    def _accept(self, task: Task) -> "Worker | None":
         if self.is_closed:
             task._state = CANCELLED  # so that it is not counted
             raise self.broken() if self.fault else RuntimeError("cannot submit to a DevicePool after shutdown")
@@ -198,13 +199,13 @@ class Scheduler(ForkAware):
             only.submitted += 1
         if not task.nbytes:
             task.lane.tasks.append(task)
-            self._wake_one_for(task.lane)
-            return
+            return self._claim_idle_worker(task.lane)
         self._uncharged.append(task)
         self._charge_what_fits()
         # A worker goes on at once: the room that it would wait for may be its own task's.
         while task.charged_to is None and task._state is PENDING and this_thread.scheduler is not self:
             self._changed.wait(NAP)
+        return None
 
     @_locked
     def _close(self, cancel: bool) -> list[Task]:
@@ -215,13 +216,17 @@ class Scheduler(ForkAware):
         return [task for task in unstarted if self.withdraw(task)]
 
     def _wake_one_for(self, lane: Lane) -> None:
+        if (worker := self._claim_idle_worker(lane)) is not None:
+            worker.wake()
+
+    def _claim_idle_worker(self, lane: Lane) -> "Worker | None":
         for device in lane.devices:
             if device.idle:
                 worker = device.idle[-1]  # the one that ran last has the warmest caches
                 worker.is_listed = False
                 del device.idle[-1]
-                worker.wake()
-                return
+                return worker
+        return None
 
     @_locked
     def _wake_all(self) -> None:
