@@ -8,7 +8,7 @@ The shim `library.hazard` has a record in `catalogue/` and a module `library/haz
 from importlib import import_module
 
 from ftsafe.core.shim import Apply, Shim
-from ftsafe.shims.catalogue import devices, environment, loading, memory, sharing, torch_state, tracing
+from ftsafe.shims.catalogue import audited, devices, environment, loading, memory, sharing, torch_state, tracing
 
 TOPICS: dict[str, tuple[Shim, ...]] = {
     "Environment": environment.SHIMS,
@@ -18,6 +18,7 @@ TOPICS: dict[str, tuple[Shim, ...]] = {
     "torch's global state": torch_state.SHIMS,
     "Tracing and compiling": tracing.SHIMS,
     "Memory": memory.SHIMS,
+    "Particular models and helpers": audited.SHIMS,
 }
 SHIMS = tuple(shim for shims in TOPICS.values() for shim in shims)
 

@@ -12,7 +12,7 @@ from ftsafe.stress.explorer.schedule import Record, Turn
 
 BLIND_SPOT = "Code in C runs as one step: races inside it are not seen."
 _HEAD, _WRITES, _TAIL = 3, 6, 8
-"""How many lines of a long turn are shown: from its start, that seem to write a global, and from its end."""
+"""How many lines of a long turn are shown: from its start, that seem to write shared state, and from its end."""
 _MOST_TURNS = 60
 
 
@@ -132,7 +132,11 @@ def _stretch(record: Record, turn: Turn) -> Stretch:
     shown = list(steps[: _HEAD + _WRITES + _TAIL + 1])
     if len(shown) < len(steps):
         middle = steps[_HEAD:-_TAIL]
-        writes = [i for i in middle if record.visits[i] == 1 and record.trace[i].heat == WRITES_GLOBAL]
+        unfinished = {frame.name for frame in turn.stack}
+        first_writes = (i for i in middle if record.trace[i].heat and record.visits[i] == 1)
+        writes = [
+            i for i in first_writes if record.trace[i].heat == WRITES_GLOBAL or record.trace[i].function in unfinished
+        ]
         shown = [*steps[:_HEAD], *writes[-_WRITES:], *steps[-_TAIL:]]
     lines = [
         _line(record.trace[index], index - previous - 1)

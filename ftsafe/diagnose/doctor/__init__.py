@@ -1,0 +1,1 @@
+"""What this interpreter and its libraries mean for threads. The libraries are imported in subprocesses only."""

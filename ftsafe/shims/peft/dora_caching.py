@@ -1,0 +1,31 @@
+"""`with DoraCaching():` swaps a module flag. It becomes the thread's own; calling the object still sets it for all."""
+
+from types import ModuleType
+from typing import Any
+
+from ftsafe.core.errors import NotNeeded
+from ftsafe.core.patch import Patch, expect
+from ftsafe.core.scope.layers import layer_with
+from ftsafe.core.scope.thread_scope import ThreadScope
+
+_FLAG = "ENABLE_DORA_CACHING"
+
+
+def apply(module: ModuleType, patch: Patch) -> None:
+    if not hasattr(module, "DoraCaching"):
+        raise NotNeeded("this version has no DoraCaching")
+    expect(module.DoraCaching, "__enter__", _FLAG, "dora", "enabled")
+    stock_exit = module.DoraCaching.__exit__
+
+    def __enter__(self: Any) -> None:
+        ThreadScope({(_FLAG, id(self)): True}).__enter__().override(module.dora, _FLAG, self.enabled)
+
+    def __exit__(self: Any, *exc_info: object) -> None:
+        if (scope := layer_with((_FLAG, id(self)))) is not None:
+            scope.close()
+        elif self.prev_value is not None:  # entered before the shim was on
+            stock_exit(self, *exc_info)
+
+    # Not `wrap`: a block that is open at uninstall must still end through this __exit__.
+    patch.set(module.DoraCaching, "__enter__", __enter__)
+    patch.set(module.DoraCaching, "__exit__", __exit__)

@@ -1,0 +1,30 @@
+"""The first call fills the processor's bias in place, starting from zeros, and a second first call zeroes it again.
+
+The tables are built on a copy, and the shared processor only ever gets finished ones.
+"""
+
+from copy import copy
+from types import ModuleType
+from typing import Any
+
+from ftsafe.core.errors import NotNeeded
+from ftsafe.core.patch import Function, Patch, expect
+
+_IS_READY = "prepared_bias_variables"
+
+
+def apply(module: ModuleType, patch: Patch) -> None:
+    if not hasattr(processor := module.SequenceBiasLogitsProcessor, "_prepare_bias_variables"):
+        raise NotNeeded("this version does not prepare the bias on first use")
+    expect(processor, "_prepare_bias_variables", _IS_READY)
+    patch.wrap(processor, "_prepare_bias_variables", _published_when_done)
+
+
+def _published_when_done(prepare: Function) -> Function:
+    def prepare_aside(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        draft = copy(self)
+        prepare(draft, *args, **kwargs)
+        for name in sorted(vars(draft), key=lambda name: name == _IS_READY):
+            setattr(self, name, getattr(draft, name))
+
+    return prepare_aside
