@@ -125,8 +125,17 @@ def test_a_layer_added_later_counts():
 
 @pytest.mark.parametrize(
     "name",
-    ["GPT2LMHeadModel", "BertForSequenceClassification", "T5ForConditionalGeneration", "CLIPModel", "ViTModel"]
-    + ["WhisperForConditionalGeneration", "Qwen3ForCausalLM", "MixtralForCausalLM", "Gemma3ForCausalLM"],
+    [
+        "GPT2LMHeadModel",
+        "BertForSequenceClassification",
+        "T5ForConditionalGeneration",
+        "CLIPModel",
+        "ViTModel",
+        "WhisperForConditionalGeneration",
+        "Qwen3ForCausalLM",
+        "MixtralForCausalLM",
+        "Gemma3ForCausalLM",
+    ],
 )
 def test_common_architectures_run_together(gated, name):
     kind = getattr(transformers, name)
@@ -149,5 +158,5 @@ def test_settings_and_options_decide(gated):
     assert bool(ftsafe.takes_turns(plain, is_causal=False)) != is_old
 
 
-def test_a_diffusion_pipeline_takes_turns_for_its_scheduler(gated):
-    assert "scheduler" in ftsafe.takes_turns(diffusion_pipeline(tiny_unet()))[0]
+def test_a_diffusion_pipeline_takes_turns(gated):
+    assert "DDPMPipeline stores" in ftsafe.takes_turns(diffusion_pipeline(tiny_unet()))[0]

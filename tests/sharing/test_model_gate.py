@@ -5,6 +5,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -156,6 +157,14 @@ def test_a_copy_of_an_offloaded_module_is_gated_and_hooks_come_off(parked, queue
     assert torch.equal(first.result(), second.result(LIMIT))
     remove_hook_from_module(model, recurse=True)
     assert model.forward.__func__ is nn.Sequential.forward
+
+
+def test_a_call_waits_for_weights_that_were_loaded_by_hand(queued):
+    model = cpu_offload(nn.Sequential(nn.Linear(2, 2)), CPU)
+    with accelerate.utils.align_module_device(model[0]):
+        waiting = queued(lambda: model(torch.ones(2)))
+        want = model[0].weight.sum(1) + model[0].bias
+    assert torch.allclose(waiting.result(LIMIT), want)
 
 
 def test_a_chained_offload_waits_for_the_model_that_it_evicts(parked, queued):

@@ -78,6 +78,10 @@ def _has_yet_to_choose_compiling(model: Any, options: Options) -> bool:
     return _has("config", "reference_compile")(model, options) is not False
 
 
+def _aligns_tokens(model: Any, options: Options) -> bool:
+    return bool(_setting(model, options, "return_token_timestamps"))
+
+
 def _keeps_cache(model: Any, options: Options) -> bool:
     return _setting(model, options, "cache_implementation") not in (None, "dynamic", "offloaded", "quantized")
 
@@ -113,6 +117,7 @@ _CONDITIONS: list[tuple[str, str, Condition | None]] = [
     ("CLIPAttention", "is_causal", _uses_flash_attention),
     *((f"{family}Stack", "embed_tokens", _has("model_parallel")) for family in ("T5", "MT5")),
     *((f"{family}ForConditionalGeneration", "lm_head", _has("model_parallel")) for family in ("T5", "MT5")),
+    ("WhisperGenerationMixin", "_attn_implementation", _aligns_tokens),
     ("ModernBertModel", "_attn_implementation", _captures_outputs),
     ("_maybe_set_compile", "reference_compile", _has_yet_to_choose_compiling),
     ("save_attention_map", "", _has("save_attention")),
@@ -153,6 +158,8 @@ def option_writes(model: Any, entry: str, options: Options) -> Iterator[str]:
     for name, value in options.items():
         if name.endswith("attention_kwargs") and isinstance(value, dict) and value.get("scale", 1) != 1:
             yield f"{name}['scale'] rescales the LoRA layers"
+    if options.get("lora_scale") not in (None, 1):
+        yield "lora_scale rescales the text encoder's LoRA layers"
     if options.get("debug_io"):
         yield "debug_io wraps every forward"
 

@@ -4,8 +4,9 @@ Classes are judged once. The tree is walked for each call, so that an adapter, h
 missed, but only while another thread is inside some model: a thread that is alone is not surveyed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import lru_cache
+from itertools import compress
 from typing import Any, NamedTuple
 
 from torch.nn import Module
@@ -32,14 +33,12 @@ class Tree:
         self.parts = [part for root in roots if not isinstance(root, Module) for part in (root, *_helpers_of(root))]
         """Pipelines, and their schedulers and guiders."""
         self.hooks: list[Any] = []
-        self.modules: list[Any] = []
-        self.ids: set[int] = set()
-        pending = [module for root in roots for module in top_modules(root)]
+        by_id: dict[int, Any] = {}
+        pending: list[Any] = [module for root in roots for module in top_modules(root)]
         for module in pending:
-            if module is None or id(module) in self.ids:
+            if module is None or (key := id(module)) in by_id:
                 continue
-            self.ids.add(id(module))
-            self.modules.append(module)
+            by_id[key] = module
             state = module.__dict__
             if children := state.get("_modules"):
                 pending += children.values()
@@ -47,16 +46,21 @@ class Tree:
                 self.hooks += (hooks := hooks_on(module))
                 # cpu_offload_with_hook: calling this module moves the one before it off the device.
                 pending += [getattr(getattr(hook, "prev_module_hook", None), "model", None) for hook in hooks]
-        self.classes = frozenset(map(type, self.modules))
+        self.ids = set(by_id)
+        self.modules = list(by_id.values())
+        self._types = list(map(type, self.modules))
+        self.classes = frozenset(self._types)
 
-    def configs(self) -> set[int]:
+    def modules_of(self, classes: Container[type]) -> Iterator[Any]:
+        return compress(self.modules, map(classes.__contains__, self._types))
+
+    def configs(self) -> list[int]:
         """Return the ids of the configs, which other models may share."""
-        if not (kinds := _classes_with_config(self.classes)):
-            return set()
-        return {id(vars(module).get("config", module)) for module in self.modules if type(module) in kinds}
+        models = self.modules_of(_classes_with_config(self.classes))
+        return [id(model.__dict__.get("config", model)) for model in models]
 
     def everything(self) -> set[int]:
-        return self.ids | self.configs() | set(map(id, self.parts))
+        return self.ids.union(self.configs(), map(id, self.parts))
 
 
 def top_modules(root: Any) -> list[Module]:
@@ -94,7 +98,7 @@ def writes(tree: Tree, target: Any, entry: str, options: Options) -> Iterator[Wr
     """Yield why `target.entry(**options)` must run alone. Nothing if it need not."""
     root: Any = type(target)
     if plan := _plan(root, entry, tree.classes):
-        for owner in [*tree.parts[:1], *(module for module in tree.modules if type(module) in plan)]:
+        for owner in [*tree.parts[:1], *tree.modules_of(plan)]:
             for condition, found in plan.get(type(owner), ()):
                 if condition(owner, options):
                     yield from found

@@ -182,7 +182,7 @@ class Turnstile(ForkAware):
             _warn(f"{problem}, so the first runs in the middle of the second")
 
     def _admit(self) -> None:
-        for claim in list(self._queue):
+        for claim, _ in sorted(self._queue.items(), key=lambda item: not item[1].skips_queue):
             if claim in self._queue and not self._holders_against(claim) and not self._queued_against(claim):
                 self._wake(claim, is_admitted=True)
         # Only a claim that is inside another can close a circle. Passing readers does no harm, so try that first.

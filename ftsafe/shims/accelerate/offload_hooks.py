@@ -4,16 +4,43 @@ Every hooked `forward` goes through the model gate, which makes models that offl
 partial over the module, so that deepcopy rebinds it and accelerate can take it off again.
 """
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import ModuleType
 from typing import Any
 
 from ftsafe.core.patch import Function, Patch, expect
-from ftsafe.scopes.models.calls import never_compiled, through_gate
+from ftsafe.scopes.models.calls import alone_in, never_compiled, through_gate
 from ftsafe.scopes.models.doors import follow_handoffs
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
+    if module.__name__ == "accelerate.hooks":
+        _gate_forwards(module, patch)
+    else:
+        # Wrapped, since dynamo has to trace it, so the package's alias needs a wrapper of its own if it exists yet.
+        for owner in (module, sys.modules["accelerate.utils"]):
+            if hasattr(owner, "align_module_device"):
+                patch.wrap(owner, "align_module_device", partial(_aligning_alone, module.has_offloaded_params))
+
+
+def _aligning_alone(is_offloaded: Function, align: Function) -> Function:
+    """`align_module_device` loads and drops weights as a forward does, for `save_pretrained` among others."""
+
+    @contextmanager
+    def align_alone(module: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+        with alone_in(module, what="align_module_device()"), align(module, *args, **kwargs):
+            yield
+
+    def choose(module: Any, *args: Any, **kwargs: Any) -> Any:
+        return (align_alone if is_offloaded(module) else align)(module, *args, **kwargs)
+
+    return choose
+
+
+def _gate_forwards(module: ModuleType, patch: Patch) -> None:
     expect(module, "add_hook_to_module", "partial", "_old_forward")
     is_on = [True]
     patch.on_undo(is_on.clear)

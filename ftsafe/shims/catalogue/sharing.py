@@ -28,7 +28,7 @@ SHIMS: tuple[Shim, ...] = (
     ),
     Shim(
         "accelerate.offload_hooks",
-        ("accelerate.hooks",),
+        ("accelerate.utils.modeling", "accelerate.hooks"),
         "One call of an offloaded model drops the weights that another is using, which gives wrong values.",
     ),
     Shim(

@@ -16,6 +16,7 @@ from ftsafe.core.subclasses import for_each_subclass
 from ftsafe.shims.transformers._backends import Leases
 
 _STEPS = {"_encode_plus", "_batch_encode_plus", "set_truncation_and_padding", "_switch_to_target_mode"}
+_STEPS |= {"encode_special_tokens", "encode_batch", "init_backend"}
 _SETS_LANGUAGE = {"_build_translation_inputs", "prepare_seq2seq_batch"}
 
 
@@ -36,6 +37,8 @@ def apply(module: ModuleType, patch: Patch) -> None:
 def _begins_a_call(name: str, method: FunctionType) -> bool:
     if name in _SETS_LANGUAGE or name == "__call__":
         return True
+    if name == "_decode":  # Marian's chooses the source or the target vocabulary
+        return "_decode_use_source_tokenizer" in names_in(method.__code__)
     return not name.startswith("_") and name not in _STEPS and not _STEPS.isdisjoint(names_in(method.__code__))
 
 
