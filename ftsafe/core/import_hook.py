@@ -91,5 +91,5 @@ def exists(name: str) -> bool:
     for part in parts:
         if spec is None or not spec.submodule_search_locations:
             return False
-        spec = PathFinder.find_spec(part, list(spec.submodule_search_locations))
+        spec = PathFinder.find_spec(part, list(map(str, spec.submodule_search_locations)))
     return spec is not None

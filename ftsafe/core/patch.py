@@ -100,6 +100,12 @@ class Patch:
             self._undo_steps.pop()()
 
 
+def out_of_sight(function: Function) -> Function:
+    """Hide a wrapper's frame from `warnings`, which looks past import machinery, so that they still name its caller."""
+    function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
+    return function
+
+
 def describe(owner: object, name: str) -> str:
     return f"{getattr(owner, '__name__', owner)}.{name}"
 
@@ -172,7 +178,7 @@ def _without_retired_wrappers(value: Any) -> Any:
     """Skip our own retired wrappers, so that shims turned on and off in any order leave no chain behind."""
     function = value.__func__ if isinstance(value, classmethod | staticmethod) else value
     if isinstance(function, FunctionType):
-        route = route_of(function.__code__)
+        route = route_of(function)
         if route is not None and route.target is vars(function).get("__wrapped__"):
             return _without_retired_wrappers(route.target if function is value else type(value)(route.target))
     return value

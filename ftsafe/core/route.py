@@ -12,8 +12,8 @@ from typing import Any
 
 from ftsafe.core.fork import LeafLock
 
-_CO_GENERATOR = 0x20
-_PLACEHOLDER = "the route"
+_CO_VARARGS, _CO_VARKEYWORDS, _CO_GENERATOR = 0x4, 0x8, 0x20  # as in inspect, which is slow to import
+_PARAMETER = "_ftsafe_route_"
 _lock = LeafLock()
 
 
@@ -24,42 +24,52 @@ class Route:
         self.function = function
         self.original = clone(function)
         self.target: Callable[..., Any] = self.original
-        self._detour = _detour_code(function.__code__, self)
         self._is_open = False
 
     def open(self, target: Callable[..., Any]) -> None:
         with _lock:
             self.target, self._is_open = target, True
-            if not self._is_linked():
-                self.original.__code__ = self.function.__code__
-                # inspect follows __wrapped__, so signatures and source stay upstream's.
-                vars(self.function).setdefault("__wrapped__", self.original)
-                self.function.__code__ = self._detour
+            if self not in (below := _routes_on(self.function)):
+                self._link(f"{_PARAMETER}{len(below)}")
 
     def close(self) -> None:
         """Pass calls through from now on, and give the code back unless another route lies on top."""
         with _lock:
             self.target, self._is_open = self.original, False
-            while (top := route_of(self.function.__code__)) is not None and not top._is_open:
+            while (top := route_of(self.function)) is not None and not top._is_open:
                 self.function.__code__ = top.original.__code__
                 if vars(self.function).get("__wrapped__") is top.original:
                     del vars(self.function)["__wrapped__"]
 
-    def _is_linked(self) -> bool:
-        route = route_of(self.function.__code__)
-        while route is not None and route is not self:
-            route = route_of(route.original.__code__)
-        return route is self
+    def _link(self, parameter: str) -> None:
+        # The function keeps its own globals and closure, so the route travels as the default of a keyword
+        # parameter, which dynamo can follow too. The default stays afterwards: a call may be about to read it.
+        function, defaults = self.function, self.function.__kwdefaults__ or {}
+        if defaults.get(parameter) is not self:
+            function.__kwdefaults__ = {**defaults, parameter: self}
+        if route_of(function):  # the original is about to be another route's detour
+            self.original.__kwdefaults__ = function.__kwdefaults__
+        self.original.__code__ = function.__code__
+        # inspect follows __wrapped__, so signatures and source stay upstream's.
+        vars(function).setdefault("__wrapped__", self.original)
+        function.__code__ = _detour(unrouted(function).__code__, parameter)
 
 
-def route_of(code: CodeType) -> Route | None:
-    """Return the route whose detour `code` is."""
-    return next((constant for constant in code.co_consts if isinstance(constant, Route)), None)
+def route_of(function: FunctionType) -> Route | None:
+    """Return the route that a call of `function` takes first."""
+    code = function.__code__
+    parameter = code.co_varnames[code.co_argcount] if code.co_kwonlyargcount else ""
+    return (function.__kwdefaults__ or {}).get(parameter) if parameter.startswith(_PARAMETER) else None
+
+
+def _routes_on(function: FunctionType) -> list[Route]:
+    route = route_of(function)
+    return [] if route is None else [route, *_routes_on(route.original)]
 
 
 def unrouted(function: FunctionType) -> FunctionType:
     """Return a function with the code that `function` had before any route."""
-    while (route := route_of(function.__code__)) is not None:
+    while (route := route_of(function)) is not None:
         function = route.original
     return function
 
@@ -85,26 +95,37 @@ def clone(
     return twin
 
 
-def _detour_code(like: CodeType, route: Route) -> CodeType:
-    # The function keeps its own globals and closure, so the route can only travel as a constant.
-    template = _template(len(like.co_freevars), bool(like.co_flags & _CO_GENERATOR))
-    constants = tuple(route if constant == _PLACEHOLDER else constant for constant in template.co_consts)
-    return template.replace(co_consts=constants, co_name=like.co_name, co_qualname=like.co_qualname)
+def _detour(code: CodeType, parameter: str) -> CodeType:
+    """Return code that takes the arguments that `code` takes, and forwards them to the route in `parameter`.
+
+    The parameters are the same because dynamo reads them from the code object. So a route's target gets every
+    parameter that can be positional as a positional argument, with defaults filled in.
+    """
+    names = iter(code.co_varnames)
+    positional = [next(names) for _ in range(code.co_argcount)]
+    keywords = [next(names) for _ in range(code.co_kwonlyargcount)]
+    star = [f"*{next(names)}"] if code.co_flags & _CO_VARARGS else []
+    stars = [f"**{next(names)}"] if code.co_flags & _CO_VARKEYWORDS else []
+
+    call = f"{parameter}.target({', '.join([*positional, *star, *(f'{name}={name}' for name in keywords), *stars])})"
+    if code.co_posonlyargcount:
+        positional.insert(code.co_posonlyargcount, "/")
+    signature = ", ".join([*positional, *(star or ["*"]), parameter, *keywords, *stars])
+    body = f"(yield from {call})" if code.co_flags & _CO_GENERATOR else call
+    return _compiled(code.co_qualname, signature, body, len(code.co_freevars))
 
 
 @cache
-def _template(free_variables: int, is_generator: bool) -> CodeType:
-    """Code that forwards its arguments. Python insists on as many free variables, and the same kind, as it replaces."""
-    cells = [f"cell{number}" for number in range(free_variables)]
-    call = f"{_PLACEHOLDER!r}.target(*args, **kwargs)"
+def _compiled(name: str, signature: str, body: str, free_variables: int) -> CodeType:
+    cells = [f"_cell{number}" for number in range(free_variables)]  # Python insists on as many as the function has
     source = (
         f"def outer({', '.join(cells)}):\n"
-        " def detour(*args, **kwargs):\n"
+        f" def detour({signature}):\n"
         f"  {'nonlocal ' + ', '.join(cells) if cells else 'pass'}\n"
-        f"  return {f'(yield from {call})' if is_generator else call}\n"
+        f"  return {body}\n"
         " return detour"
     )
     namespace: dict[str, Any] = {}
     exec(compile(source, "<ftsafe route>", "exec"), namespace)
     code: CodeType = namespace["outer"](*cells).__code__
-    return code
+    return code.replace(co_name=name.rpartition(".")[2], co_qualname=name)

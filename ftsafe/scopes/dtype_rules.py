@@ -16,30 +16,11 @@ import torch
 
 Function = Callable[..., Any]
 
-_FACTORIES = frozenset(
-    [
-        "empty",
-        "empty_strided",
-        "empty_permuted",
-        "zeros",
-        "ones",
-        "eye",
-        "rand",
-        "randn",
-        "scalar_tensor",
-        "linspace",
-        "logspace",
-        "range",
-        "normal",
-        "bartlett_window",
-        "blackman_window",
-        "hamming_window",
-        "hann_window",
-        "kaiser_window",
-        "fft_fftfreq",
-        "fft_rfftfreq",
-    ]
-)
+_FACTORIES = {
+    *("empty", "empty_strided", "empty_permuted", "zeros", "ones", "eye", "scalar_tensor", "rand", "randn", "normal"),
+    *("linspace", "logspace", "range", "fft_fftfreq", "fft_rfftfreq"),
+    *(f"{name}_window" for name in ("bartlett", "blackman", "hamming", "hann", "kaiser")),
+}
 # For each: the position and the keywords of the arguments that decide its dtype.
 _CONSTRUCTORS = {
     "tensor": (slice(0, 1), ("data",)),
@@ -49,33 +30,11 @@ _CONSTRUCTORS = {
     "arange": (slice(0, 3), ("start", "end", "step")),
     "sparse_coo_tensor": (slice(1, 2), ("values",)),
 }
-_PROMOTING_WITHOUT_A_POINTWISE_TAG = frozenset(
-    [
-        "truediv",
-        "rdiv",
-        "floordiv",
-        "mod",
-        "divide",
-        "true_divide",
-        "floor_divide",
-        "multiply",
-        "subtract",
-        "rsub",
-        "logsumexp",
-        "cumulative_trapezoid",
-        "trapezoid",
-        "trapz",
-        "gradient",
-        "tanhshrink",
-        "softsign",
-        "clip",
-        "angle",
-        "sigmoid",
-        "tanh",
-        "mvlgamma",
-        "polygamma",
-    ]
-)
+_PROMOTING_WITHOUT_A_POINTWISE_TAG = {
+    *("truediv", "rdiv", "floordiv", "mod", "divide", "true_divide", "floor_divide", "multiply", "subtract", "rsub"),
+    *("logsumexp", "cumulative_trapezoid", "trapezoid", "trapz", "pairwise_distance", "cov", "corrcoef"),
+    *("tanhshrink", "softsign", "clip", "angle", "sigmoid", "tanh", "mvlgamma", "polygamma"),
+}
 _COMPLEX = {torch.float16: torch.complex32, torch.float32: torch.complex64, torch.float64: torch.complex128}
 
 
@@ -114,7 +73,9 @@ def _is_torchs_own(function: Function) -> bool:
 def _inferred(data: list[Any], dtype: Any, *, is_one_value: bool) -> Any:
     """Return the dtype that torch would infer for `data`, or None if the default plays no part."""
     if is_one_value:  # passed as a Scalar, which forgets where the number came from
-        return _complex(dtype) if isinstance(data[0], complex) else dtype
+        if isinstance(data[0], complex):
+            return torch.complex128 if dtype is torch.float64 else torch.complex64
+        return dtype
     leaves = {(type(leaf), getattr(leaf, "dtype", None)): leaf for leaf in _leaves(data)}.values()
     own = [getattr(leaf, "dtype", None) for leaf in leaves]
     if not any(kind is None and isinstance(leaf, float | complex) for leaf, kind in zip(leaves, own, strict=True)):

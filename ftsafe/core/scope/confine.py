@@ -11,7 +11,7 @@ from inspect import isgeneratorfunction
 from types import FunctionType
 from typing import Any
 
-from ftsafe.core.patch import Function, Patch, describe, expect, innermost
+from ftsafe.core.patch import Decorator, Function, Patch, describe, expect, innermost
 from ftsafe.core.route import unrouted
 from ftsafe.core.scope import layers
 from ftsafe.core.scope.rewrite import Stores, rewritten
@@ -29,11 +29,12 @@ def confine(
     name: str,
     *stores: str,
     prepare: Callable[[], object] | None = None,
+    only: Callable[[Decorator], Decorator] = lambda always: always,
 ) -> None:
     """Make the function or `@contextmanager` `owner.name` change `stores` for its own thread only.
 
     `stores` lists the attributes and globals that it replaces, or "setattr" where it computes their names.
-    `prepare` runs before each entry.
+    `prepare` runs before each entry, and `only` can leave some calls to the stock function.
     """
     expect(owner, name, *stores)
     function = innermost(owner, name)
@@ -51,7 +52,7 @@ def confine(
 
         return generate if isgeneratorfunction(original) else call
 
-    patch.reroute_function(function, confined)
+    patch.reroute_function(function, only(confined))
 
 
 class _Switch:

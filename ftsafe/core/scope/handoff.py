@@ -87,17 +87,13 @@ def _start_inheriting(start: Function) -> Function:
 
 
 def _submit_inheriting(submit: Function) -> Function:
-    def submit_task(pool: object, /, *args: Any, **kwargs: Any) -> Any:
+    def submit_task(pool: object, task: Function, /, *args: Any, **kwargs: Any) -> Any:
         stack = inherited()
         # ThreadPool shares these methods with the process pool, whose tasks are pickled.
         if not stack or not (isinstance(pool, ThreadPool) or _runs_in_this_interpreter(pool)):
-            return submit(pool, *args, **kwargs)
-        if args:
-            args = (under(stack, args[0]), *args[1:])
-        elif "func" in kwargs:
-            kwargs["func"] = under(stack, kwargs["func"])
+            return submit(pool, task, *args, **kwargs)
         with layers.seeing(()):  # a worker that starts now will also run other callers' tasks
-            return submit(pool, *args, **kwargs)
+            return submit(pool, under(stack, task), *args, **kwargs)
 
     return submit_task
 

@@ -1,4 +1,4 @@
-"""accelerate's shared states count as initialised from their first attribute on, so a second thread gets half of one."""
+"""accelerate's shared states count as initialised from their first attribute on, so a thread can get half of one."""
 
 from types import ModuleType
 from typing import Any

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from accelerate import init_empty_weights
 
 from ftsafe.stress import Trial
-from ftsafe.stress.scenarios._loading import builds_on_meta, check_switch
+from ftsafe.stress.scenarios._loading import builds_on_meta
+from ftsafe.stress.scenarios._switches import check_switch
 
 
 def scenario(trial: Trial) -> None:

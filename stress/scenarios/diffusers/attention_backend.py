@@ -1,14 +1,18 @@
-"""One thread's attention_backend block switches the kernel of every other thread."""
+"""Overlapping attention_backend blocks get each other's backend, and leave one on."""
 
-from diffusers.models import attention_dispatch
+from diffusers.models.attention_dispatch import _AttentionBackendRegistry, attention_backend
 
 from ftsafe.stress import Trial
-from ftsafe.stress.scenarios._loading import check_switch
 
 
 def scenario(trial: Trial) -> None:
-    def uses_math_kernel() -> bool:
-        backend, _ = attention_dispatch._AttentionBackendRegistry.get_active_backend()
-        return bool(backend == "_native_math")
+    def expect_active(name: str) -> None:
+        trial.expect_equal(_AttentionBackendRegistry.get_active_backend()[0].value, name, "another backend is active")
 
-    check_switch(trial, lambda: attention_dispatch.attention_backend("_native_math"), uses_math_kernel, "that kernel")
+    trial.crossed(
+        lambda: attention_backend("_native_math"),
+        lambda: attention_backend("_native_flash"),
+        lambda: expect_active("_native_math"),
+        lambda: expect_active("_native_flash"),
+    )
+    expect_active("native")

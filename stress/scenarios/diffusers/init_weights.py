@@ -3,7 +3,8 @@
 from diffusers.models.modeling_utils import no_init_weights
 
 from ftsafe.stress import Trial
-from ftsafe.stress.scenarios._loading import check_switch, skips_initialisation
+from ftsafe.stress.scenarios._loading import skips_initialisation
+from ftsafe.stress.scenarios._switches import check_switch
 
 
 def scenario(trial: Trial) -> None:

@@ -3,7 +3,8 @@
 from peft.utils import integrations
 
 from ftsafe.stress import Trial
-from ftsafe.stress.scenarios._loading import builds_on_meta, check_switch
+from ftsafe.stress.scenarios._loading import builds_on_meta
+from ftsafe.stress.scenarios._switches import check_switch
 
 
 def scenario(trial: Trial) -> None:

@@ -8,7 +8,7 @@ import torch
 
 import ftsafe
 from ftsafe.stress import Trial
-from ftsafe.stress.scenarios._loading import check_switch
+from ftsafe.stress.scenarios._switches import check_switch
 
 SHIMS: list[str] = []
 

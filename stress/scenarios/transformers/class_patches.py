@@ -8,7 +8,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from ftsafe.stress import Trial
 from ftsafe.stress.models import tiny_llama
-from ftsafe.stress.scenarios._loading import check_switch
+from ftsafe.stress.scenarios._switches import check_switch
 
 
 class FusedMLP(LlamaMLP):

@@ -5,7 +5,7 @@ from torch import nn
 from transformers.integrations import accelerate
 
 from ftsafe.stress import Trial
-from ftsafe.stress.scenarios._loading import check_switch
+from ftsafe.stress.scenarios._switches import check_switch
 
 
 def scenario(trial: Trial) -> None:

@@ -5,7 +5,8 @@ import transformers.modeling_utils
 from transformers.integrations import accelerate
 
 from ftsafe.stress import Trial
-from ftsafe.stress.scenarios._loading import builds_on_meta, check_switch
+from ftsafe.stress.scenarios._loading import builds_on_meta
+from ftsafe.stress.scenarios._switches import check_switch
 
 
 def scenario(trial: Trial) -> None:

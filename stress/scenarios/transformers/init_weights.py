@@ -5,7 +5,8 @@ from transformers import modeling_utils
 
 from ftsafe.stress import Trial
 from ftsafe.stress.models import tiny_llama
-from ftsafe.stress.scenarios._loading import check_switch, skips_initialisation
+from ftsafe.stress.scenarios._loading import skips_initialisation
+from ftsafe.stress.scenarios._switches import check_switch
 
 
 def scenario(trial: Trial) -> None:

@@ -8,7 +8,7 @@ from transformers.integrations import hub_kernels
 
 from ftsafe.stress import Trial
 from ftsafe.stress.models import tiny_llama
-from ftsafe.stress.scenarios._loading import check_switch
+from ftsafe.stress.scenarios._switches import check_switch
 
 
 def scenario(trial: Trial) -> None:

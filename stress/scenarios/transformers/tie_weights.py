@@ -4,7 +4,7 @@ from transformers import modeling_utils
 
 from ftsafe.stress import Trial
 from ftsafe.stress.models import tiny_llama
-from ftsafe.stress.scenarios._loading import check_switch
+from ftsafe.stress.scenarios._switches import check_switch
 
 
 def scenario(trial: Trial) -> None:

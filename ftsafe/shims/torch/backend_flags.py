@@ -1,0 +1,28 @@
+"""`sdpa_kernel`, `cudnn.flags` and their like save, set and restore C++ globals."""
+
+from types import ModuleType
+from typing import Any
+
+from ftsafe.core.block_classes import Block, reroute_block_class
+from ftsafe.core.patch import Patch
+from ftsafe.core.settings import holding
+from ftsafe.shims.settings import take_turns
+
+
+def apply(torch: ModuleType, patch: Patch) -> None:
+    take_turns(patch, torch.nn.attention, "sdpa_kernel", "sdpa_kernel")
+    backends = [getattr(torch.backends, name, None) for name in ("cudnn", "mkldnn", "nnpack", "miopen", "opt_einsum")]
+    for backend in filter(None, [torch.backends, *backends]):
+        module = vars(backend).get("m", backend)  # most are wrapped, to give their flags properties
+        if hasattr(module, "flags"):
+            take_turns(patch, module, "flags", f"{module.__name__}.flags")
+
+    def detect_anomaly(instance: Any, stock: Block) -> Block:
+        def make_block() -> Block:
+            # It noted the flags when it was made, and they may have been another thread's.
+            instance.prev, instance.prev_check_nan = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+            return stock
+
+        return holding("detect_anomaly", instance.check_nan, make_block)
+
+    reroute_block_class(patch, torch.autograd.detect_anomaly, detect_anomaly)

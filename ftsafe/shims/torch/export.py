@@ -1,0 +1,41 @@
+"""Export, its loader and the ONNX exporter keep the state of the current call in module globals. They take turns."""
+
+from types import ModuleType
+
+from ftsafe.core.errors import NotNeeded
+from ftsafe.core.patch import Patch, mentions
+from ftsafe.scopes.eager import unless_compiling
+from ftsafe.shims.torch.tracing_turn import turn
+
+_ENTRY_POINTS = {
+    "torch": [
+        *(f"export.{name}" for name in ("export", "export_for_training", "draft_export", "load", "unflatten")),
+        "export.ExportedProgram.run_decompositions",
+    ],
+    "torch.export._trace": ["_export"],
+    "torch._export.serde.serialize": ["GraphModuleDeserializer.deserialize"],
+    "torch._functorch.aot_autograd": ["aot_export_module", "create_aot_state", "create_aot_dispatcher_function"],
+    "torch._inductor": ["aoti_compile_and_package", "aot_compile"],
+    "torch.onnx": ["export"],
+}
+
+
+def apply(module: ModuleType, patch: Patch) -> None:
+    found = [target for path in _ENTRY_POINTS[module.__name__] if (target := _locate(module, path))]
+    if not found:
+        raise NotNeeded(f"{module.__name__} has none of its entry points in this version")
+    for owner, name in found:
+        patch.reroute(owner, name, turn.taking)
+
+    if module.__name__ == "torch.onnx":
+        patch.reroute(module, "is_in_onnx_export", unless_compiling(turn.hiding))
+    if module.__name__ == "torch" and "_is_compiling_flag" in mentions(module.compiler, "is_compiling"):
+        for name in {"is_compiling", "is_exporting"} & set(vars(module.compiler)):  # later versions: per thread
+            patch.reroute(module.compiler, name, turn.hiding)
+
+
+def _locate(owner: object, path: str) -> tuple[object, str] | None:
+    *parents, name = path.split(".")
+    for parent in parents:
+        owner = getattr(owner, parent)
+    return (owner, name) if name in vars(owner) else None

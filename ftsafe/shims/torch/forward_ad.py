@@ -1,0 +1,24 @@
+"""Forward-mode AD has one level for the whole process, so two threads' `jvp` calls count as nested."""
+
+from _thread import get_ident
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any
+
+from ftsafe.core.block_classes import Block, reroute_block_class
+from ftsafe.core.patch import Function, Patch
+from ftsafe.core.settings import holding
+from ftsafe.scopes.eager import unless_compiling
+
+
+def apply(torch: ModuleType, patch: Patch) -> None:
+    reroute_block_class(patch, torch.autograd.forward_ad.dual_level, lambda _, stock: _alone(stock))
+    patch.reroute_context(torch._functorch.eager_transforms, "jvp_increment_nesting", unless_compiling(_jvp_alone))
+
+
+def _jvp_alone(stock: Function) -> Function:
+    return lambda: _alone(stock())
+
+
+def _alone(stock: Block) -> AbstractContextManager[Any]:
+    return holding("forward-mode AD", get_ident(), lambda: stock)  # no two threads agree

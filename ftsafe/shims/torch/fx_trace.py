@@ -1,0 +1,63 @@
+"""An fx trace replaces `Module.__call__` and `Module.__getattr__` for every thread. `make_fx` and export use it too.
+
+Traces take turns, and those two patches act only in the tracing thread. fx's other patches need nothing: they
+call the original function unless they are given a proxy.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ftsafe.core.patch import Function, Patch, expect, mentions
+from ftsafe.core.scope import layers
+from ftsafe.core.scope.thread_scope import ThreadScope
+from ftsafe.scopes.eager import unless_compiling
+from ftsafe.shims.torch.tracing_turn import DYNAMO, turn
+
+
+def apply(module: ModuleType, patch: Patch) -> None:
+    if module.__name__ == DYNAMO:
+        turn.share_with(module)
+    elif module is torch:
+        _mend_symbolic_trace(torch.fx._symbolic_trace, patch)
+    else:
+        patch.wrap(module._MakefxTracer, "trace", turn.taking)
+
+
+def _mend_symbolic_trace(fx: ModuleType, patch: Patch) -> None:
+    expect(fx.Tracer, "trace", "patch_method", "__call__")
+    expect(fx._PatchedFnSetAttr, "patch", "setattr", "frame_dict", "fn_name", "new_fn")
+
+    def confined(stock_trace: Function) -> Function:
+        # The turn's holder owns fx's patcher, so for the length of a trace its methods can be replaced.
+        def trace(*args: Any, **kwargs: Any) -> Any:
+            with turn.taken(), ThreadScope() as scope:
+                if not layers.lookup(_patch_for_this_thread):
+                    scope.values[_patch_for_this_thread] = True
+                    scope.override(fx._PatchedFnSetAttr, "patch", _patch_for_this_thread)
+                    scope.override(fx._PatchedFnSetAttr, "revert", _revert)
+                return stock_trace(*args, **kwargs)
+
+        return trace
+
+    patch.reroute(fx.Tracer, "trace", confined)
+    if "_is_fx_tracing_flag" in mentions(fx, "is_fx_tracing"):  # later versions keep it per thread
+        for name in {"is_fx_tracing", "is_fx_symbolic_tracing"} & set(vars(fx)):
+            patch.reroute(fx, name, unless_compiling(turn.hiding))
+
+
+def _patch_for_this_thread(change: Any) -> None:
+    if change.frame_dict is not torch.nn.Module:
+        setattr(change.frame_dict, change.fn_name, change.new_fn)
+    elif "scope" not in vars(change):
+        # A scope for each patch, so that reverting it for a nested compile really brings the original back.
+        change.scope = ThreadScope().__enter__()
+        change.scope.override(change.frame_dict, change.fn_name, change.new_fn)
+
+
+def _revert(change: Any) -> None:
+    if change.frame_dict is not torch.nn.Module:
+        setattr(change.frame_dict, change.fn_name, change.orig_fn)
+    elif scope := vars(change).pop("scope", None):
+        scope.close()

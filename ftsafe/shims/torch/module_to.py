@@ -1,0 +1,24 @@
+"""Two `Module.to` calls at once each free the storage that the other is still converting.
+
+Each module is locked while it is converted. Locks are taken from parent to child, so they cannot form a cycle.
+"""
+
+from types import ModuleType
+from typing import Any
+
+from ftsafe.core.object_locks import locked
+from ftsafe.core.patch import Function, Patch, expect
+from ftsafe.scopes.eager import unless_compiling
+
+
+def apply(torch: ModuleType, patch: Patch) -> None:
+    expect(torch.nn.Module, "_apply", "_parameters", "children")
+    patch.wrap(torch.nn.Module, "_apply", unless_compiling(_alone))
+
+
+def _alone(stock: Function) -> Function:
+    def convert(module: Any, *args: Any, **kwargs: Any) -> Any:
+        with locked(module):
+            return stock(module, *args, **kwargs)
+
+    return convert

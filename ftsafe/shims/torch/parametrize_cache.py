@@ -1,0 +1,69 @@
+"""`parametrize.cached()` turns on one cache for the whole process, so other threads read stale weights.
+
+Its readers are closures that each parametrized module makes for itself, out of a route's reach. So while some
+thread is inside a block, the two globals hold objects that answer for the calling thread.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+from ftsafe.core.patch import Function, Patch, expect
+from ftsafe.core.scope.layers import WhileInUse, lookup
+from ftsafe.core.scope.thread_scope import ThreadScope
+from ftsafe.scopes.eager import unless_compiling
+
+_KEY = "parametrization cache"
+
+
+class _ThreadsCache:
+    """Plays both `_cache_enabled` and `_cache`."""
+
+    def __init__(self, stock_blocks: int) -> None:
+        self.stock_blocks = stock_blocks
+
+    def __add__(self, step: int) -> "_ThreadsCache":
+        """A stock block, begun before the shim or after it, counts itself in and out."""
+        return _ThreadsCache(self.stock_blocks + step)
+
+    def __sub__(self, step: int) -> "_ThreadsCache":
+        return self + -step
+
+    def __bool__(self) -> bool:
+        return lookup(_KEY) is not None
+
+    def get(self, key: object) -> Any:
+        return lookup(_KEY, {}).get(key)
+
+    def __setitem__(self, key: object, tensor: object) -> None:
+        lookup(_KEY, {})[key] = tensor
+
+
+class _ThreadAwareGlobals(WhileInUse):
+    def __init__(self, module: ModuleType) -> None:
+        super().__init__()
+        self._namespace = vars(module)
+
+    def put_in_place(self) -> None:
+        self._namespace["_cache"] = self._namespace["_cache_enabled"] = _ThreadsCache(self._namespace["_cache_enabled"])
+
+    def take_away(self) -> None:
+        self._namespace.update(_cache_enabled=self._namespace["_cache_enabled"].stock_blocks, _cache={})
+
+
+def apply(module: ModuleType, patch: Patch) -> None:
+    expect(module, "cached", "_cache", "_cache_enabled")
+    expect(module, "_inject_property", "_cache", "_cache_enabled", "get")
+    thread_aware_globals = _ThreadAwareGlobals(module)
+
+    def per_thread(stock: Function) -> Function:
+        @contextmanager
+        def cached() -> Iterator[None]:
+            with ThreadScope({_KEY: lookup(_KEY, {})}) as scope:  # a nested block shares the outer one's cache
+                thread_aware_globals.use_for(scope)
+                yield
+
+        return cached
+
+    patch.reroute_context(module, "cached", unless_compiling(per_thread))

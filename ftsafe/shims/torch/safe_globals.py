@@ -1,0 +1,63 @@
+"""`safe_globals` adds to, and later removes from, the one set that every `torch.load` consults.
+
+Here a block adds to what its own thread reads instead. `add_safe_globals` stays process-wide.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+from ftsafe.core.block_classes import Block, reroute_block_class
+from ftsafe.core.object_locks import locked
+from ftsafe.core.patch import Function, Patch, expect
+from ftsafe.core.scope import layers
+from ftsafe.core.scope.thread_scope import ThreadScope
+
+_SET = "_marked_safe_globals_set"
+
+
+class _Allowed:
+    """What a thread's unpickler may load: the process's set as it is now, and its open blocks' additions."""
+
+    def __init__(self, unpickler: ModuleType) -> None:
+        self._namespace = vars(unpickler)
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(self._namespace[_SET].union(*_additions()))
+
+
+def apply(torch: ModuleType, patch: Patch) -> None:
+    unpickler = torch._weights_only_unpickler
+    expect(unpickler, "_get_user_allowed_globals", _SET)
+    expect(unpickler._safe_globals, "__enter__", "_add_safe_globals", "safe_globals")
+
+    @contextmanager
+    def for_this_thread(instance: Any, stock: Block) -> Iterator[None]:
+        with ThreadScope({_SET: set(instance.safe_globals)}) as scope:
+            scope.override(unpickler, _SET, _Allowed(unpickler))
+            yield
+
+    def alone(stock: Function) -> Function:
+        def change(*args: Iterable[object]) -> None:
+            with locked(unpickler):  # each reads the set and stores a new one
+                stock(*args)
+
+        return change
+
+    def clearing_blocks_too(stock: Function) -> Function:
+        def clear() -> None:
+            stock()
+            for added in _additions():
+                added.clear()
+
+        return clear
+
+    reroute_block_class(patch, unpickler._safe_globals, for_this_thread)
+    patch.reroute(unpickler, "_clear_safe_globals", clearing_blocks_too)
+    for name in ("_add_safe_globals", "_remove_safe_globals", "_clear_safe_globals"):
+        patch.reroute(unpickler, name, alone)
+
+
+def _additions() -> list[set[object]]:
+    return [added for layer in layers.current() if (added := layer.values.get(_SET))]
