@@ -11,7 +11,6 @@ import argparse
 import filecmp
 import os
 import tempfile
-import time
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -129,9 +128,7 @@ def run(options, output, workers):
     if not token_ids.numel():
         raise SystemExit("The calibration text is empty.")
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype="auto")
-    start = time.perf_counter()
     quantize(model, token_ids, output, workers, options.device)
-    print(f"Quantised and saved in {time.perf_counter() - start:.1f} s.")
     model.generation_config.save_pretrained(output)
     tokenizer.save_pretrained(output)
 

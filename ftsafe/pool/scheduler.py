@@ -266,5 +266,5 @@ class Scheduler(ForkAware):
 
     def _count_unstarted(self, task: Task) -> Device:
         device = task.lane.devices[0]
-        device.submitted += task.lane.only is None
+        device.submitted += task.lane.only is None or not task.number  # Ctrl-C came before it was counted
         return device
