@@ -67,16 +67,16 @@ def test_a_broken_library_is_a_finding(doctor, tmp_path, source, problem):
 
 
 @pytest.mark.parametrize(
-    ("torch", "python", "free_threaded", "count"),
+    ("torch", "free_threaded", "active", "count"),
     [
-        ("2.9.1+cu128", "3.13.13", True, 1),
-        ("2.9.1", "3.12.0", False, 0),
-        ("2.12.0", "3.13.13", True, 0),
-        ("2.16.0", "3.14.7", True, 1),
+        ("2.9.1+cu128", True, [], 1),
+        ("2.9.1", False, [], 0),
+        ("2.12.0", True, [], 0),
+        ("2.16.0", True, ["torch.compile_on_threads"], 1),
     ],
 )
-def test_known_crashes_go_by_version(torch, python, free_threaded, count):
-    assert len(list(known_crashes({"torch": torch}, python, free_threaded))) == count
+def test_known_crashes(torch, free_threaded, active, count):
+    assert len(list(known_crashes({"torch": torch}, free_threaded, active))) == count
 
 
 def test_no_shim_fails_on_the_pinned_libraries():

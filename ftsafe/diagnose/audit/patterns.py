@@ -86,13 +86,16 @@ def _reachable_per_request(methods: dict[str, Body]) -> set[str]:
 
 def _swapped(body: Body, writes: list[Write]) -> set[str]:
     """Return the targets that are written, and later written again to undo that."""
-    swapped, seen = set(), set()
+    swapped: set[str] = set()
+    seen: dict[str, set[str]] = {}
     for write in writes:
+        # A computed name is often spelled differently in the loop that restores it.
+        spellings = seen.setdefault(re.sub("<.*>$", "<>", write.target), set())
         # For a global, one half is enough: the other is often in a helper.
         is_half = write.owner == "global" and (write.is_cleanup or write.target == "torch.set_default_dtype()")
-        if write.is_swap or is_half or (write.target in seen and (write.is_cleanup or _puts_back(body, write))):
-            swapped.add(write.target)
-        seen.add(write.target)
+        if write.is_swap or is_half or (spellings and (write.is_cleanup or _puts_back(body, write))):
+            swapped |= {write.target, *spellings}
+        spellings.add(write.target)
     return swapped
 
 

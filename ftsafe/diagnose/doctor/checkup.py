@@ -44,7 +44,8 @@ def check_up() -> Checkup:
     setting = str(sys._xoptions.get("gil") or os.environ.get("PYTHON_GIL") or "") or None
     found = Checkup(platform.python_version(), sys.executable, free_threaded, setting, versions)
     _probe(found)
-    found.known_crashes += known_crashes(versions, found.python, free_threaded)
+    active = [shim["name"] for shim in found.shims if shim["state"] == "active"]
+    found.known_crashes += known_crashes(versions, free_threaded, active)
     found.limits += TORCH_LIMITS if "torch" in versions else ()
     found.next_steps += dict.fromkeys(_next_steps(found))
     return found

@@ -1,7 +1,7 @@
 """Versions that are known to crash, and the hazards that no shim can mend. docs/limits.md has the details."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 
@@ -24,14 +24,10 @@ TORCH_LIMITS = (
         "While torch.compile compiles, other threads can see its flags and have their random numbers rewound.",
         "Call a compiled function once before the threads start, or draw inside `with ftsafe.rng(seed):`.",
     ),
-    Note(
-        "First imports of torch._dynamo, torch._inductor or torch.export from several threads can fail or deadlock.",
-        "Import them before the threads start.",
-    ),
 )
 
 
-def known_crashes(versions: Mapping[str, str], python: str, free_threaded: bool) -> Iterator[Note]:
+def known_crashes(versions: Mapping[str, str], free_threaded: bool, active_shims: Collection[str]) -> Iterator[Note]:
     if not free_threaded or "torch" not in versions:
         return
     torch = tuple(map(int, re.findall(r"\d+", versions["torch"])[:2]))
@@ -41,9 +37,9 @@ def known_crashes(versions: Mapping[str, str], python: str, free_threaded: bool)
             "offload weights, even under a lock: 2.9.1 does, and 2.12.0 does not.",
             "Upgrade torch to 2.12 or later.",
         )
-    if torch == (2, 16) and python == "3.14.7":
+    if "torch.compile_on_threads" in active_shims:  # it compares torch's build with the interpreter
         yield Note(
-            "With torch 2.16 on conda-forge's Python 3.14.7t, a compiled function that is called from a worker "
-            "thread can segfault.",
-            "Call compiled functions from the main thread.",
+            "This torch was built for another patch release of Python, so a compiled function can segfault on a "
+            "worker thread. With the shims on, worker threads run it uncompiled instead.",
+            "For compiled code on worker threads, use a torch and a Python that were built for each other.",
         )

@@ -26,8 +26,8 @@ SHIMS: tuple[Shim, ...] = (
         "DoraCaching turns caching on for every thread, and overlapping blocks leave it on, with stale weights.",
     ),
     Shim(
-        "diffusers.attention_backend",
-        ("diffusers.models.attention_dispatch",),
-        "attention_backend() switches every thread's attention kernel, and overlapping blocks leave it switched.",
+        "peft.saved_config",
+        ("peft.peft_model",),
+        "Two saves of one adapter at once leave its config in inference mode.",
     ),
 )

@@ -5,7 +5,7 @@ import torch
 from peft import helpers
 
 from ftsafe.stress import Trial
-from ftsafe.stress.scenarios._loading import check_switch
+from ftsafe.stress.scenarios._switches import check_switch
 
 
 def scenario(trial: Trial) -> None:

@@ -1,0 +1,25 @@
+"""`save_pretrained` sets `inference_mode` on the live config while it writes it, so saves of one config take turns."""
+
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+from ftsafe.core.errors import NotNeeded
+from ftsafe.core.object_locks import locked
+from ftsafe.core.patch import Function, Patch, mentions
+
+
+def apply(module: ModuleType, patch: Patch) -> None:
+    if "inference_mode" not in mentions(module.PeftModel, "save_pretrained"):
+        raise NotNeeded("this version does not change inference_mode while it saves")
+    patch.wrap(module.PeftModel, "save_pretrained", _in_turn)
+
+
+def _in_turn(save: Function) -> Function:
+    def save_in_turn(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as turns:
+            for config in sorted(self.peft_config.values(), key=id):  # models may share configs
+                turns.enter_context(locked(config))
+            return save(self, *args, **kwargs)
+
+    return save_in_turn
