@@ -149,6 +149,11 @@ def _run_on_host(operator: Any, *args: Any, **kwargs: Any) -> Any:
             return _on_device(twin)
         return original if original.shape == twin.shape else _alias(twin, original)
 
+    # A number given for a tensor arrives as a number, and only some ops take it back as one.
+    args = tuple(
+        torch.tensor(value) if str(parameter.type) == "Tensor" and not torch.is_tensor(value) else value
+        for value, parameter in zip(args, operator._schema.arguments, strict=False)
+    )
     if "device" in kwargs:
         kwargs["device"] = torch.device("cpu")
     host_args, host_kwargs = tree_map_only(torch.Tensor, to_host, (args, kwargs))

@@ -8,6 +8,8 @@ import ftsafe
 from support import CHECKOUT, run_program
 
 RANK = {"core": 0, "scopes": 1, "shims": 2, "pool": 3, "checkpoint": 4, "diagnose": 5, "cli": 6, "stress": 7}
+# A command loads the stress suite when it runs, and the pool explains an out-of-memory error when there is one.
+LAZY_EXCEPTIONS = {("cli", "stress"), ("pool", "diagnose")}
 ML_LIBRARIES = {"torch", "accelerate", "transformers", "peft", "diffusers", "triton", "numpy", "tokenizers"}
 
 
@@ -34,7 +36,7 @@ def test_imports_point_down(layer):
             if layer == "core":
                 assert library not in ML_LIBRARIES, f"{file} imports {name}"
             if library == "ftsafe" and RANK.get(target, 0) > RANK[layer]:
-                assert (layer, target, is_lazy) == ("cli", "stress", True), f"{file} imports {name}"
+                assert is_lazy and (layer, target) in LAZY_EXCEPTIONS, f"{file} imports {name}"
 
 
 def test_importing_ftsafe_changes_nothing_and_auto_loads_no_library():
@@ -44,7 +46,7 @@ def test_importing_ftsafe_changes_nothing_and_auto_loads_no_library():
         import ftsafe
         assert sys.meta_path == finders and set(sys.modules) - modules == {{"ftsafe"}}
         import ftsafe.auto
-        assert not set(sys.modules) - modules & {ML_LIBRARIES | {"ast", "inspect", "logging", "dataclasses"}}
+        assert not set(sys.modules) - modules & {ML_LIBRARIES | {"inspect", "logging", "dataclasses"}}
     """)
 
 

@@ -7,7 +7,8 @@ left in the reverse of the order they were entered: one that ends early is kept 
 
 from _thread import get_ident
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import copy_context
 from typing import Any
 
 from ftsafe.core.fork import after_fork
@@ -19,13 +20,21 @@ turns: Turns[tuple[str, object]] = Turns(lambda one, other: one[0] == other[0] a
 
 
 class _OpenBlock:
+    """Upstream's block, in a context of its own, because another thread may be the one to leave it."""
+
     def __init__(self, value: object, block: AbstractContextManager[Any]) -> None:
         self.value = value
-        self.block = block
-        self.result = block.__enter__()
         self.threads: list[int] = []
+        self._block, self._context = block, copy_context()
+        self.result = self._context.run(block.__enter__)
+        self.variables = {name: new for name, new in self._context.items() if name.get(_UNSET) is not new}
+        """The context variables that it set, which each thread inside must see."""
+
+    def leave(self) -> None:
+        self._context.run(self._block.__exit__, None, None, None)
 
 
+_UNSET = object()
 _switching = Gate()
 _stacks: dict[str, list[_OpenBlock]] = {}
 
@@ -41,9 +50,13 @@ def holding(setting: str, value: object, make_block: Callable[[], AbstractContex
                 stack.append(_OpenBlock(value, make_block()))
             joined = stack[-1]
             joined.threads.append(thread)
+        tokens = [variable.set(new) for variable, new in joined.variables.items()]
         try:
             yield joined.result
         finally:
+            for token in tokens:
+                with suppress(ValueError):  # the block is ending on another thread
+                    token.var.reset(token)
             with _switching.exclusive():
                 if thread in joined.threads:
                     joined.threads.remove(thread)
@@ -52,7 +65,7 @@ def holding(setting: str, value: object, make_block: Callable[[], AbstractContex
 
 def _unwind(stack: list[_OpenBlock]) -> None:
     while stack and not stack[-1].threads:
-        stack.pop().block.__exit__(None, None, None)
+        stack.pop().leave()
 
 
 @after_fork

@@ -127,6 +127,7 @@ def _gated(stock_copy: Callable[..., Any]) -> Callable[..., Any]:
         else:
             doors = _doors_between(target, source)
 
+        leave: Callable[[], None]
         # The usual case, spelled out for speed: one device, with nobody in the way.
         if len(doors) == 1 and not serial_blocks and (gate := doors[0].gate).acquire_shared(0):
             leave = gate.release_shared

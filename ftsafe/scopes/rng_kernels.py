@@ -13,6 +13,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ftsafe.core.errors import FtsafeWarning
 from ftsafe.core.object_locks import locked
@@ -25,6 +26,7 @@ PROCESS_GENERATOR = torch._C.default_generator
 # Not CustomRNGKeyId, though it sounds right: including that key changes what layer_norm computes.
 _KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY = torch._C._parse_dispatch_key(_KEY_NAME)
+_TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 _libraries: list[Any] = []
 
 
@@ -47,17 +49,26 @@ def _register() -> None:
             return
         aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
         everything.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
-        for operator in _random_operators():
-            aten.impl(operator, _kernel(operator), _KEY_NAME, with_keyset=True)
+        for operator, make_kernel in _random_operators():
+            aten.impl(operator, make_kernel(operator), _KEY_NAME, with_keyset=True)
         _libraries.extend([aten, everything])
 
 
-def _random_operators() -> Iterator[Any]:
+def _random_operators() -> Iterator[tuple[Any, Callable[[Any], Callable[..., Any]]]]:
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, rest = qualified.partition("::")
+        if namespace != "aten":
+            continue
         name, _, overload = rest.partition(".")
-        if namespace == "aten" and "Generator" in str(torch._C._get_schema(f"aten::{name}", overload)):
-            yield getattr(getattr(torch.ops.aten, name), overload or "default")
+        is_random = torch.Tag.nondeterministic_seeded in torch._C._get_operation_overload(f"aten::{name}", overload)[2]
+        if "Generator" in str(torch._C._get_schema(f"aten::{name}", overload)):
+            yield _operator(name, overload), _kernel
+        elif is_random and not torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "CompositeImplicitAutograd"):
+            yield _operator(name, overload), _kernel_without_generator
+
+
+def _operator(name: str, overload: str) -> Any:
+    return getattr(getattr(torch.ops.aten, name), overload or "default")
 
 
 def _kernel(operator: Any) -> Callable[..., Any]:
@@ -85,9 +96,52 @@ def _kernel(operator: Any) -> Callable[..., Any]:
     return draw
 
 
+def _kernel_without_generator(operator: Any) -> Callable[..., Any]:
+    """A dispatch mode runs an op with our key shut off, so the draws inside it would escape.
+
+    Selective checkpointing has such a mode, and so has the first call of a compiled function.
+    """
+    redispatch = operator._handle.redispatch_boxed
+
+    @never_compiled
+    def draw(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch._C._len_torch_dispatch_stack() or _is_tracing():
+            return redispatch(keyset.remove(_KEY), *args, **kwargs)
+        with _disable_current_modes() as modes, _KeyBackOn():
+            for mode in reversed(modes):
+                torch._C._push_on_torch_dispatch_stack(mode)
+            try:
+                return redispatch(keyset.remove(_KEY), *args, **kwargs)
+            finally:
+                for _ in modes:
+                    torch._C._pop_torch_dispatch_stack(None)
+
+    return draw
+
+
+class _KeyBackOn(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping would import dynamo, and the kernel has turned it off already
+
+    def __enter__(self) -> None:
+        torch._C._push_on_torch_dispatch_stack(self)  # the base class would also set process-wide flags
+
+    def __exit__(self, *exc_info: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C._SetExcludeDispatchKeyGuard(_KEY, False):
+            return operator(*args, **(kwargs or {}))
+
+
+def _is_tracing() -> bool:
+    return any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+
+
 def _draws_on_cpu(args: Any, kwargs: dict[str, Any]) -> bool:
     # A tracer must record the op as the program wrote it, not with this block's generator built in.
-    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
+    if torch._C._len_torch_dispatch_stack() and _is_tracing():
         return False
     with torch._C.DisableTorchFunction():
         tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
@@ -97,9 +151,6 @@ def _draws_on_cpu(args: Any, kwargs: dict[str, Any]) -> bool:
     if device.type != "meta":
         _warn_once(device.type)
     return False
-
-
-_TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 
 
 @cache

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, random_split
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import GPT2Config, GPT2LMHeadModel, set_seed
 
 import ftsafe
@@ -50,6 +51,11 @@ def draw_in_a_worker(batch):
     return torch.rand(1)
 
 
+def under_dispatch_modes():
+    with FlopCounterMode(display=False), FlopCounterMode(display=False):
+        return torch.rand(3), torch.native_dropout(HALVES, 0.5, True), torch.randperm(5), HALVES.bernoulli()
+
+
 def compiled():
     torch.compiler.reset()
     function = torch.compile(lambda x: functional.dropout(x).bernoulli(), backend="aot_eager", fullgraph=True)
@@ -87,6 +93,7 @@ DRAWS = {
     "default_generator": lambda: torch.default_generator.manual_seed(5).initial_seed(),
     "own generator": lambda: torch.rand(2, generator=torch.Generator().manual_seed(9)),
     "compiled": compiled,
+    "dispatch modes": under_dispatch_modes,
 }
 
 

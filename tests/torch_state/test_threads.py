@@ -61,8 +61,12 @@ def test_blocks_that_agree_on_a_flag_run_in_parallel(shims):
     meeting = threading.Barrier(2)
 
     def meet(backend):
-        with sdpa_kernel(backend):
-            return meeting.wait(LIMIT)
+        has_priority = getattr(torch.nn.attention, "_is_sdp_priority_order_active", None)  # a context variable
+        with sdpa_kernel(backend, set_priority=True):
+            place = meeting.wait(LIMIT)
+            assert has_priority is None or has_priority()
+        assert has_priority is None or not has_priority()
+        return place
 
     assert {future.result(LIMIT) for future in [spawn(meet, SDPBackend.MATH), spawn(meet, [SDPBackend.MATH])]} == {0, 1}
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dis import get_instructions
 from functools import cache
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 from ftsafe.core.patch import names_in
 from ftsafe.core.route import Route, clone, unrouted
@@ -38,8 +38,8 @@ class _OutsideReaders(WhileInUse):
     def __init__(self, module: ModuleType) -> None:
         super().__init__()
         self._module = module
-        self._own_class: Any = type(module)
-        self._scoped_class = _scoped_subclass(self._own_class)
+        self._own_class = type(module)
+        self._scoped_class = _scoped_subclass(cast(Any, self._own_class))
 
     def put_in_place(self) -> None:
         self._module.__class__ = self._scoped_class

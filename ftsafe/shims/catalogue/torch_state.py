@@ -48,8 +48,8 @@ SHIMS: tuple[Shim, ...] = (
     ),
     Shim(
         "torch.checkpoint_flags",
-        ("torch.utils.checkpoint",),
-        "One thread's checkpoint early-stop or debug switch applies to every thread.",
+        ("torch", "torch.utils.checkpoint"),
+        "One thread's switches for checkpointing and saved tensors apply to every thread.",
     ),
     Shim(
         "torch.first_import",

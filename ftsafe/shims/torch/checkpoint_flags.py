@@ -1,4 +1,4 @@
-"""The switches of activation checkpointing are module globals."""
+"""The switches of activation checkpointing and of saved tensors are module globals."""
 
 from types import ModuleType
 
@@ -6,7 +6,16 @@ from ftsafe.core.patch import Patch
 from ftsafe.core.scope.confine import confine
 from ftsafe.scopes.eager import unless_compiling
 
+_SWITCHES = [
+    ("utils.checkpoint", "set_checkpoint_early_stop", "_enable_checkpoint_early_stop"),
+    ("utils.checkpoint", "set_checkpoint_debug_enabled", "_checkpoint_debug_enabled"),
+    ("autograd.graph", "allow_mutation_on_saved_tensors", "_allow_mutation_on_saved_tensors_enabled"),
+]
+
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    confine(patch, module, "set_checkpoint_early_stop", "_enable_checkpoint_early_stop", only=unless_compiling)
-    confine(patch, module, "set_checkpoint_debug_enabled", "_checkpoint_debug_enabled", only=unless_compiling)
+    # autograd.graph is imported in the middle of torch's own import, so its switch is mended from "torch".
+    owner = module.autograd.graph if module.__name__ == "torch" else module
+    for home, switch, flag in _SWITCHES:
+        if owner.__name__ == f"torch.{home}":
+            confine(patch, owner, switch, flag, only=unless_compiling)

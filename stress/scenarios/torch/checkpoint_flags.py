@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+from torch.autograd.graph import allow_mutation_on_saved_tensors
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from ftsafe.stress import Trial
@@ -24,3 +25,4 @@ def scenario(trial: Trial) -> None:
         return len(ends) == 2
 
     check_switch(trial, partial(set_checkpoint_early_stop, False), recomputes_to_the_end, "full recomputation")
+    trial.crossed(allow_mutation_on_saved_tensors, allow_mutation_on_saved_tensors)  # stock: "cannot be nested"

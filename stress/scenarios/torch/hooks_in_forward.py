@@ -13,8 +13,8 @@ def scenario(trial: Trial) -> None:
         trial.expect_equal(module(x), x + 1, "the permanent hook was skipped")
 
     # Forced: a hook that takes kwargs is removed after the forward has listed it, and before it is called.
-    first = module.register_forward_pre_hook(lambda *_: trial.interject(second.remove).join())
     second = module.register_forward_pre_hook(lambda module, args, kwargs: None, with_kwargs=True)
+    first = module.register_forward_pre_hook(lambda *_: trial.interject(second.remove).join(), prepend=True)
     trial.attempt(run)
     first.remove()
 

@@ -26,16 +26,20 @@ def scenario(trial: Trial) -> None:
         trial.skip("this torch has no TorchScript")
     first_in, second_in, first_out = Event(), Event(), Event()
 
-    def trace(pause: Callable[[], object]) -> None:
-        traced = torch.jit.trace(Model(pause), torch.ones(2), check_trace=False)
+    def trace(meanwhile: Callable[[], object]) -> None:
+        traced = torch.jit.trace(Model(meanwhile), torch.ones(2), check_trace=False)
         trial.expect("linear).forward" in traced.code, "a submodule was not recorded as one")
 
+    def pause(arrived: Event, awaited: Event, patience: float | None = None) -> None:
+        arrived.set()
+        awaited.wait(patience)
+
     def first() -> None:
-        trial.attempt(lambda: trace(lambda: (first_in.set(), second_in.wait(PATIENCE))))
+        trial.attempt(lambda: trace(lambda: pause(first_in, second_in, PATIENCE)))
         first_out.set()
 
     def second() -> None:
         first_in.wait()
-        trace(lambda: (second_in.set(), first_out.wait()))
+        trace(lambda: pause(second_in, first_out))
 
     trial.together(first, second)
