@@ -38,8 +38,9 @@ def _in_definitions(
     for node in definitions:
         if isinstance(node, ast.ClassDef):
             members = [each for each in node.body if isinstance(each, Function | ast.ClassDef)]
+            found = _in_definitions(members, names, f"{prefix}{node.name}.", environment, is_class=True)
             is_shared = node.name not in names.thread_locals
-            yield from _in_definitions(members, names, f"{prefix}{node.name}.", environment, is_shared)
+            yield from (match for match in found if is_shared or match.kind != "per-call-state")
         else:
             body = Body(node, names, environment)
             functions.append((node.name, body, list(body.writes())))
