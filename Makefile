@@ -1,12 +1,13 @@
 # Each target sets up what it needs. STACK=current|py313t|gil picks the Python and the libraries.
 STACK ?= current
 ARGS ?=
+BENCHMARKS = startup overhead scaling loading sharing scopes pool checkpoint garbage explorer
 
 # Importing triton turns the GIL back on unless PYTHON_GIL=0, which a build with the GIL refuses.
 SET_UP = python=$$(python3 tools/stack.py "$(STACK)") && \
 	if $$python -VV | grep -q free-threading; then export PYTHON_GIL=0; fi &&
 
-.PHONY: test stress lint
+.PHONY: test stress lint bench soak upstream versions architectures catalogue
 
 test:
 	@$(SET_UP) $$python -m pytest -q -n 2 $(ARGS)
@@ -16,3 +17,9 @@ stress:
 
 lint:
 	@tools/lint
+
+bench:
+	@$(SET_UP) for topic in $(or $(ARGS),$(BENCHMARKS)); do $$python benchmarks/$$topic.py || exit; done
+
+soak upstream versions architectures catalogue:
+	@$(SET_UP) $$python tools/$@.py $(ARGS)

@@ -36,6 +36,7 @@ def source_of(library):
 def start(file, is_shimmed, scratch):
     """The two sides run at once, so each gets a folder and a rendezvous port of its own."""
     scratch.mkdir()
+    (scratch / "tests").symlink_to(file.parent)  # some tests name their fixtures from the project's root
     environment = {
         **os.environ,
         "FTSAFE_AUTO": str(int(is_shimmed)),

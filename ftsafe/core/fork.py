@@ -27,8 +27,8 @@ class ForkAware:
 class LeafLock(ForkAware):
     """A re-entrant lock that is free again in a forked child, unless the forking thread holds it.
 
-    Re-entrant because finalizers and signal handlers run anywhere. Under it, never import, compile, log or
-    call upstream code.
+    Re-entrant because finalizers and signal handlers run anywhere. Under it, never import, log, or
+    call anything that may wait.
     """
 
     def __init__(self) -> None:

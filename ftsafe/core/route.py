@@ -25,6 +25,7 @@ class Route:
         self.original = clone(function)
         self.target: Callable[..., Any] = self.original
         self._is_open = False
+        self._detours: dict[str, CodeType] = {}  # by parameter, which depends on how many routes lie below
 
     def open(self, target: Callable[..., Any]) -> None:
         with _lock:
@@ -52,7 +53,9 @@ class Route:
         self.original.__code__ = function.__code__
         # inspect follows __wrapped__, so signatures and source stay upstream's.
         vars(function).setdefault("__wrapped__", self.original)
-        function.__code__ = _detour(unrouted(function).__code__, parameter)
+        if parameter not in self._detours:
+            self._detours[parameter] = _detour(unrouted(function).__code__, parameter)
+        function.__code__ = self._detours[parameter]
 
 
 def route_of(function: FunctionType) -> Route | None:

@@ -61,16 +61,16 @@ def door_of(device: torch.device) -> Door:
     return door
 
 
-def doors_of_type(device_type: str | None) -> list[Door]:
-    return list(dict.fromkeys(door for device, door in _doors.copy().items() if device_type in (device.type, None)))
+def _all_doors() -> list[Door]:
+    return list(dict.fromkeys(_doors.copy().values()))
 
 
 def run_alone(device_type: str, empty_cache: Callable[[], object]) -> None:
-    """Run `empty_cache` once no copy is in flight on any device of this type."""
+    """Run `empty_cache` once no copy is in flight on any device, and those of this type have finished their work."""
     if _is_inside_a_copy():
         _deferred.setdefault(get_ident(), []).append(lambda: run_alone(device_type, empty_cache))
     elif not _try_alone(device_type, empty_cache, EMPTY_CACHE_PATIENCE):
-        message = f"empty_cache was skipped: other threads kept a {device_type} device for {EMPTY_CACHE_PATIENCE:g} s"
+        message = f"empty_cache was skipped: other threads kept a device for {EMPTY_CACHE_PATIENCE:g} s"
         warnings.warn(message, FtsafeWarning, stacklevel=4)
 
 
@@ -85,11 +85,11 @@ def try_empty_cache(device_type: str) -> bool:
 def _try_alone(device_type: str, action: Callable[[], object], timeout: float) -> bool:
     entry = Entry(is_exclusive=True)
     is_nested = _new_devices.gate.holds_exclusive()
-    while entry.enter([*(doors := doors_of_type(device_type)), _new_devices], timeout):
+    while entry.enter([*(doors := _all_doors()), _new_devices], timeout):
         try:
-            if doors == doors_of_type(device_type):
+            if doors == _all_doors():
                 if not is_nested:
-                    _synchronize(device_type, doors)
+                    _synchronize(device_type)
                 action()
                 return True
         finally:
@@ -97,7 +97,7 @@ def _try_alone(device_type: str, action: Callable[[], object], timeout: float) -
     return False
 
 
-def _synchronize(device_type: str, doors: list[Door]) -> None:
+def _synchronize(device_type: str) -> None:
     """Wait for the devices themselves: `.to()` returns before the GPU has finished with its buffers."""
     backend: Any = getattr(torch, device_type, None)
     if device_type == "cuda":
@@ -105,13 +105,13 @@ def _synchronize(device_type: str, doors: list[Door]) -> None:
         if backend.is_initialized() and not backend._is_in_bad_fork() and not backend.is_current_stream_capturing():
             for index in filter(torch._C._cuda_hasPrimaryContext, range(backend.device_count())):
                 backend.synchronize(index)
-    elif doors and hasattr(backend, "synchronize"):
-        for arguments in [()] if len(doors) == backend.device_count() == 1 else [(door.device,) for door in doors]:
-            backend.synchronize(*arguments)
+    elif hasattr(backend, "synchronize"):
+        for device in {device for device in _doors.copy() if device.type == device_type and device.index is not None}:
+            backend.synchronize(*[device] * (backend.device_count() > 1))  # mps takes no argument
 
 
 def _is_inside_a_copy() -> bool:
-    return any(door.gate_for_this_thread().holds_shared() for door in doors_of_type(None))
+    return any(door.gate_for_this_thread().holds_shared() for door in _all_doors())
 
 
 def _gated(stock_copy: Callable[..., Any]) -> Callable[..., Any]:

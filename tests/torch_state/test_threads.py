@@ -130,3 +130,8 @@ def test_threads_may_be_the_first_to_import_torch_and_its_cyclic_parts():
         with ThreadPoolExecutor(4) as pool:
             assert [module.__name__ for module in pool.map(import_module, names)] == names
     """)
+
+
+def test_a_worker_that_compiles_nothing_is_not_warned(shims):
+    with warnings.catch_warnings(action="error"):
+        assert elsewhere(torch.optim.SGD, nn.Linear(1, 1).parameters()).param_groups

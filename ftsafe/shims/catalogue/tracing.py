@@ -3,7 +3,7 @@ from ftsafe.core.shim import Shim
 SHIMS: tuple[Shim, ...] = (
     Shim(
         "torch.fx_trace",
-        ("torch", "torch.fx.experimental.proxy_tensor", "torch._dynamo.convert_frame"),
+        ("torch", "torch.fx.experimental.proxy_tensor", "torch._dynamo.convert_frame", "transformers.utils.fx"),
         "symbolic_trace and make_fx replace Module.__call__ for every thread, which breaks their forwards.",
     ),
     Shim(

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from ftsafe.core.errors import FtsafeWarning, NotNeeded, ShimError
-from ftsafe.core.patch import Patch, expect
+from ftsafe.core.patch import Function, Patch, expect
 from ftsafe.core.scope import layers
 from ftsafe.shims.torch.tracing_turn import turn
 
@@ -45,15 +45,25 @@ def apply(module: ModuleType, patch: Patch) -> None:
     expect(module, "_callback_from_stance", "stance", "force_eager")
     main_thread = threading.main_thread().ident
 
-    def get_stance(stance: Any) -> Any:
-        if threading.get_ident() == main_thread or layers.lookup(turn):  # export cannot do without dynamo
-            return vars(stance)["stance"]
-        _warn_once()
-        return "force_eager"
+    def is_at_risk() -> bool:
+        return threading.get_ident() != main_thread and not layers.lookup(turn)  # export cannot do without dynamo
 
-    patch.set(
-        module.DynamoStance, "stance", property(get_stance, lambda stance, value: vars(stance).update(stance=value))
-    )
+    def get_stance(stance: Any) -> Any:
+        return "force_eager" if is_at_risk() else vars(stance)["stance"]
+
+    def set_stance(stance: Any, value: str) -> None:
+        vars(stance)["stance"] = value
+
+    def with_warning(stock: Function) -> Function:
+        def callback_from_stance(callback: object) -> Any:
+            if callback and is_at_risk():  # `torch.compiler.disable` comes here too, with None
+                _warn_once()
+            return stock(callback)
+
+        return callback_from_stance
+
+    patch.set(module.DynamoStance, "stance", property(get_stance, set_stance))
+    patch.wrap(module, "_callback_from_stance", with_warning)
     patch.notes.append(_PROBLEM)
 
 

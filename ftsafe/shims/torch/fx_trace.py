@@ -21,6 +21,8 @@ def apply(module: ModuleType, patch: Patch) -> None:
         turn.share_with(module)
     elif module is torch:
         _mend_symbolic_trace(torch.fx._symbolic_trace, patch)
+    elif hasattr(module, "HFTracer"):  # transformers 4 patches torch's factories before it calls fx
+        patch.wrap(module.HFTracer, "trace", turn.taking)
     else:
         patch.wrap(module._MakefxTracer, "trace", turn.taking)
 

@@ -1,4 +1,4 @@
-"""An autotuned kernel called from two threads tunes twice, with the other call's arguments. A stand-in plays the kernel."""
+"""An autotuned kernel tunes twice, with another thread's arguments. A stand-in plays the kernel."""
 
 from threading import Thread
 from typing import Any

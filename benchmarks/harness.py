@@ -1,0 +1,59 @@
+"""What the benchmarks share. Variants alternate within one run, and a figure is the median of the rounds' ratios."""
+
+import os
+import statistics
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+import torch
+
+import ftsafe
+
+SMOL, MINI = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+SENTENCE = "Threads that share a tokenizer should each get the options that they asked for."
+
+
+def seconds(jobs, repeats):
+    """Return the time that it takes to repeat each job, all at once and each on its own thread."""
+    start = threading.Barrier(len(jobs))
+
+    def repeat(job):
+        with torch.no_grad():
+            for _ in range(1 + repeats // 5):  # turning shims on or off makes the interpreter specialise again
+                job()
+            start.wait()
+            began = time.perf_counter()
+            for _ in range(repeats):
+                job()
+            return time.perf_counter() - began
+
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        return max(pool.map(repeat, jobs))
+
+
+def median_ratio(numerator, denominator, rounds):
+    ratios = []
+    for number in range(rounds):
+        results = {measure: measure() for measure in (numerator, denominator)[:: 1 if number % 2 else -1]}
+        ratios.append(results[numerator] / results[denominator])
+    return statistics.median(ratios)
+
+
+def timer(jobs, repeats, block=nullcontext):
+    def measure():
+        with block():
+            return seconds(jobs, repeats)
+
+    return measure
+
+
+def shimmed_over_stock(jobs, repeats, rounds):
+    return median_ratio(timer(jobs, repeats, ftsafe.patched), timer(jobs, repeats), rounds)
+
+
+def report(what, figure, target=""):
+    print(f"{what:64} {figure:>9}   {target and 'target: '}{target}", flush=True)

@@ -1,0 +1,102 @@
+"""Two threads on one model under ftsafe, against stock, stock under one lock, and two processes."""
+
+import multiprocessing
+import re
+import statistics
+import threading
+import time
+from pathlib import Path
+
+import torch
+import transformers
+from harness import MINI, SENTENCE, SMOL, report, timer
+
+import ftsafe
+from ftsafe.stress.models import tiny_llama, token_ids
+
+ROUNDS = 11
+REPEATS = {"tiny Llama forwards": 200, "MiniLM encodes": 25, "SmolLM2 generate": 2}
+
+
+def make_job(name):
+    torch.set_num_threads(1)
+    transformers.logging.disable_progress_bar()
+    ids = token_ids(0)
+    if name.startswith("tiny"):
+        tiny = tiny_llama()
+        return lambda: tiny(ids)
+    if name.startswith("MiniLM"):
+        tokenizer, mini = transformers.AutoTokenizer.from_pretrained(MINI), transformers.AutoModel.from_pretrained(MINI)
+        return lambda: mini(**tokenizer(SENTENCE, return_tensors="pt"))
+    smol = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    return lambda: smol.generate(ids, min_new_tokens=4, max_new_tokens=4, do_sample=False)
+
+
+@torch.no_grad()
+def serve(name, signal):
+    job = make_job(name)
+    while True:
+        job()
+        signal.wait()
+        for _ in range(REPEATS[name]):
+            job()
+        signal.wait()
+        signal.wait()
+
+
+def proportional_mib(pid):
+    return int(re.search(r"^Pss: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.MULTILINE)[1]) >> 10
+
+
+def compare(name):
+    job, repeats, lock = make_job(name), REPEATS[name], threading.Lock()
+
+    def locked_job():
+        with lock:
+            job()
+
+    timer([job, job], repeats, ftsafe.patched)()
+    threads_mib = proportional_mib("self")  # before other processes share this one's libraries
+    context = multiprocessing.get_context("spawn")
+    signal = context.Barrier(3)
+    workers = [context.Process(target=serve, args=(name, signal), daemon=True) for _ in range(2)]
+    for worker in workers:
+        worker.start()
+    is_waiting_to_warm_up = False
+
+    def in_processes():
+        nonlocal is_waiting_to_warm_up
+        if is_waiting_to_warm_up:
+            signal.wait()
+        signal.wait()
+        began = time.perf_counter()
+        signal.wait()
+        is_waiting_to_warm_up = True
+        return time.perf_counter() - began
+
+    in_processes()
+    variants = {
+        "one thread": timer([job], repeats),
+        "stock": timer([job, job], repeats),
+        "one lock": timer([locked_job, locked_job], repeats),
+        "ftsafe": timer([job, job], repeats, ftsafe.patched),
+        "processes": in_processes,
+    }
+    rounds = [{variant: measure() for variant, measure in variants.items()} for _ in range(ROUNDS)]
+    processes_mib = sum(proportional_mib(worker.pid) for worker in workers)
+    for worker in workers:
+        worker.terminate()
+
+    def speed(variant, against):
+        return statistics.median(times[against] / times[variant] for times in rounds)
+
+    for variant in ("stock", "one lock", "ftsafe", "processes"):
+        report(f"{name}: {variant}, two over one thread", f"{2 * speed(variant, 'one thread'):.2f}x")
+    report(f"{name}: ftsafe of stock unlocked", f"{speed('ftsafe', 'stock'):.1%}", ">= 97%")
+    report(f"{name}: ftsafe of two processes", f"{speed('ftsafe', 'processes'):.1%}", ">= 95%")
+    report(f"{name}: MiB (PSS) of two threads / two processes", f"{threads_mib} / {processes_mib}")
+
+
+if __name__ == "__main__":
+    for name in REPEATS:
+        compare(name)

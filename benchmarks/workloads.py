@@ -1,0 +1,46 @@
+"""The single-threaded workloads whose overhead has a target."""
+
+from typing import NamedTuple
+
+import torch
+import transformers
+from harness import MINI, SENTENCE, SMOL
+
+from ftsafe.stress.models import tiny_llama, token_ids
+
+
+class Workload(NamedTuple):
+    name: str
+    job: object
+    repeats: int
+    target_percent: int
+
+
+def training_step(model, ids):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+
+    @torch.enable_grad()
+    def step():
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def workloads():
+    tiny, ids = tiny_llama(), token_ids(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINI)
+    mini = transformers.AutoModel.from_pretrained(MINI)
+    smol = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+
+    def generate():
+        return smol.generate(ids, min_new_tokens=4, max_new_tokens=4, do_sample=False)
+
+    return [
+        Workload("a tiny Llama forward", lambda: tiny(ids), 50, 3),
+        Workload("a tokenizer call", lambda: tokenizer(SENTENCE), 500, 3),
+        Workload("MiniLM encode", lambda: mini(**tokenizer(SENTENCE, return_tensors="pt")), 5, 1),
+        Workload("a training step", training_step(tiny_llama(hidden_size=256).train(), token_ids(0, 64)), 5, 1),
+        Workload("SmolLM2 generate", generate, 1, 1),
+    ]

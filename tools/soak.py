@@ -1,0 +1,188 @@
+"""32 threads load, serve, tokenize, train, fork, raise, and turn shims on and off, all at once.
+
+    python tools/soak.py [--minutes 10]
+
+Every result is checked against the same work done alone. It fails on a wrong result, on a job that hangs, and
+if memory, the thread count or ftsafe's tables grow between the run's second quarter and its last.
+"""
+
+import argparse
+import faulthandler
+import gc
+import os
+import statistics
+import sys
+import tempfile
+import threading
+import time
+import traceback
+import warnings
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+import psutil
+import torch
+from accelerate import Accelerator, init_empty_weights
+from accelerate.utils import patch_environment
+from torch import nn
+from transformers import AutoTokenizer, LlamaForCausalLM
+
+import ftsafe
+from ftsafe.core import fork, object_locks
+from ftsafe.core.scope import layers
+from ftsafe.stress.models import tiny_llama, token_ids
+from ftsafe.stress.trial import identical
+
+THREADS = 32
+HANG_SECONDS = 120
+# The jobs are correct without these, so they can come and go while the jobs run. They share targets with the rest.
+TOGGLED = ["diffusers", "peft", "tqdm", "torch.module_to", "torch.hook_ids", "torch.hooks_in_forward", "torch.export"]
+NEEDED = [name for name in ftsafe.status() if name not in TOGGLED and name.partition(".")[0] not in TOGGLED]
+
+
+def make_jobs(folder):
+    model = tiny_llama(tie_word_embeddings=True)
+    model.save_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    replicas, one_fork_at_a_time = ftsafe.per_thread(model), threading.Lock()
+
+    def load(dtype):
+        return LlamaForCausalLM.from_pretrained(folder, dtype=dtype).state_dict()
+
+    def generate(**options):
+        with ftsafe.rng(1):
+            return model.generate(token_ids(0), max_new_tokens=4, **options)
+
+    def train(precision):
+        with ftsafe.rng(2), ftsafe.accelerator_scope():
+            accelerator = Accelerator(cpu=True, mixed_precision=precision, gradient_accumulation_steps=2)
+            net = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 1))
+            net, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters(), lr=0.1))
+            for _ in range(4):
+                with accelerator.accumulate(net):
+                    accelerator.backward(net(torch.randn(2, 4)).sum())
+                    optimizer.step()
+                    optimizer.zero_grad()
+            return net.state_dict()
+
+    def bystand():
+        layer = nn.Linear(2, 2)
+        layer.register_forward_hook(lambda *_: None)
+        return layer.double()(torch.ones(2).double()).device, torch.ones(1).dtype, "SOAK" in os.environ
+
+    def fork_a_child():
+        with one_fork_at_a_time:  # filelock, which the libraries import, refuses two at once
+            pid = os.fork()
+        if not pid:
+            with suppress(BaseException), ftsafe.default_dtype("bf16"), ftsafe.exclusive(model), init_empty_weights():
+                os._exit(0 if nn.Linear(2, 2).weight.dtype == torch.bfloat16 else 1)
+            os._exit(2)
+        return os.waitpid(pid, 0)[1]
+
+    def fail():
+        with suppress(ValueError):
+            load(torch.int8)
+        with suppress(IndexError), ftsafe.default_dtype("fp16"), patch_environment(soak_inner=1), init_empty_weights():
+            model(token_ids(0) + 10_000)
+        return bystand()
+
+    def toggle():
+        ftsafe.install(only=TOGGLED)
+        with ftsafe.patched():
+            ftsafe.uninstall()
+        return [shim.name for shim in ftsafe.status().values() if shim.state == "failed"]
+
+    def use_a_pool():
+        with ftsafe.DevicePool({"cpu": 1}) as pool, ftsafe.default_dtype("fp64"):
+            return pool.submit(torch.ones, 2).result()
+
+    os.environ["SOAK"] = "1"
+    return {
+        "load bf16": partial(load, torch.bfloat16),
+        "load fp64": partial(load, torch.float64),
+        "forward": lambda: model(token_ids(1)).logits,
+        "hidden states": lambda: model(token_ids(1), output_hidden_states=True).hidden_states,
+        "replica": lambda: replicas.get()(token_ids(2)).logits,
+        "sample": partial(generate, do_sample=True),
+        "early exit": partial(generate, assistant_early_exit=1),
+        "tokenize short": lambda: tokenizer("many threads " * 9, truncation=True, max_length=6)["input_ids"],
+        "tokenize padded": lambda: tokenizer("many threads", padding="max_length", max_length=9)["input_ids"],
+        "train": partial(train, "no"),
+        "train bf16": partial(train, "bf16"),
+        "bystand": bystand,
+        "fork": fork_a_child,
+        "raise": fail,
+        "install": toggle,
+        "pool": use_a_pool,
+    }
+
+
+def gauges():
+    gc.collect()
+    return {
+        "MiB": psutil.Process().memory_info().rss >> 20,
+        "threads": psutil.Process().num_threads(),
+        "locks": len(fork._owners) + len(object_locks._gates),
+        "open scopes": len(layers._open_layers),
+    }
+
+
+def soak(jobs, seconds):
+    expected = {name: job() for name, job in jobs.items()}
+    done, wrong, began_at, stop = [Counter() for _ in range(THREADS)], [], {}, threading.Event()
+
+    def work(number):
+        names = list(jobs)
+        while not stop.is_set():
+            name = names[(number + done[number].total()) % len(names)]
+            began_at[number] = time.monotonic()
+            try:
+                if not identical(jobs[name](), expected[name]):
+                    wrong.append(f"{name}: another result than alone")
+            except Exception:
+                wrong.append(f"{name}: {traceback.format_exc()}")
+            done[number][name] += 1
+        del began_at[number]
+
+    for number in range(THREADS):
+        threading.Thread(target=work, args=(number,), daemon=True).start()
+    samples, pause = [], threading.Event()
+    while began_at or not stop.is_set():
+        pause.wait(1 if stop.is_set() else seconds / 40)
+        if time.monotonic() - min(began_at.copy().values(), default=time.monotonic()) > HANG_SECONDS:
+            faulthandler.dump_traceback()
+            return sum(done, Counter()), [*wrong, "a job hung"], samples
+        if not stop.is_set():
+            samples.append(gauges())
+            if len(samples) == 40:
+                stop.set()
+    return sum(done, Counter()), wrong, samples
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--minutes", type=float, default=10)
+    minutes = parser.parse_args().minutes
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("error", ftsafe.FtsafeWarning)
+    with tempfile.TemporaryDirectory() as folder, ftsafe.patched(only=NEEDED):
+        done, problems, samples = soak(make_jobs(folder), minutes * 60)
+
+    print(f"{done.total()} jobs, at least {min(done.values())} of each of {len(done)} kinds; {len(problems)} wrong")
+    for gauge in samples[0] if len(samples) == 40 else ():
+        early, late = (statistics.median(sample[gauge] for sample in part) for part in (samples[10:20], samples[30:]))
+        print(f"{gauge}: {early:g} in the second quarter, {late:g} in the last")
+        if late > early * 1.05 + THREADS:  # what jobs in flight hold comes and goes
+            problems.append(f"{gauge} grew")
+    for problem, count in Counter(problems).most_common(5):
+        print(f"{count} x {problem}")
+    sys.stdout.flush()
+    os._exit(1 if problems else 0)  # a hung thread must not keep the verdict waiting
+
+
+if __name__ == "__main__":
+    main()
