@@ -141,7 +141,25 @@ def test_common_architectures_run_together(gated, name):
     kind = getattr(transformers, name)
     with torch.device("meta"):
         model = kind(kind.config_class(num_hidden_layers=1))
+    if hasattr(model, "set_experts_implementation"):
+        model.set_experts_implementation("eager")
     assert ftsafe.takes_turns(model) == []
+
+
+def test_the_decoding_loop_is_followed(gated):
+    class Counting(transformers.LlamaForCausalLM):
+        def _sample(self, *args, **kwargs):
+            self.steps = 0
+
+    assert ftsafe.takes_turns(Counting(tiny_llama().config)) == ["Counting stores steps in _sample()"]
+
+
+def test_experts_take_turns_only_where_generate_switches_their_kernel(gated):
+    sizes = {"vocab_size": 8, "hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes))
+    assert ftsafe.takes_turns(model) == []
+    switches = "grouped_mm" in getattr(model, "get_experts_implementation", dict)().values()
+    assert bool(ftsafe.takes_turns(model.to("meta"))) == (switches and hasattr(model, "_optimize_model_for_decode"))
 
 
 def test_settings_and_options_decide(gated):

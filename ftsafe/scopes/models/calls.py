@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ftsafe.core.scope.handoff import automatic_handoff
 from ftsafe.core.scope.layers import Layer, lookup
+from ftsafe.scopes.eager import never_compiled
 from ftsafe.scopes.models.conditions import may_write
 from ftsafe.scopes.models.survey import needs_of_block, needs_of_call
 from ftsafe.scopes.models.turnstile import Claim, Needs, turnstile
@@ -26,22 +27,16 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _CLAIM = "the innermost claim on a model"
 
 
-def never_compiled(*, nor_callees: bool) -> Callable[[Function], Function]:
-    """Tell dynamo to run a function as it is when it meets its frame. Unlike `torch.compiler.disable`, this costs
-    nothing per call, does not import dynamo, and lets dynamo inline the function into a caller."""
-
-    def mark(function: Function) -> Function:
-        frames = torch._C._dynamo.eval_frame
-        if hasattr(frames, "set_code_exec_strategy"):
-            skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-            strategy = frames._FrameExecStrategy(skip, skip if nor_callees else default)
-            frames.set_code_exec_strategy(function.__code__, strategy)
-        return function
-
-    return mark
+def stays_eager(function: Function) -> Function:
+    """Have dynamo run a function as it is, and still compile what it calls, or inline it into a compiled caller."""
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
 
-never_compiled(nor_callees=True)(is_dynamo_compiling)
+never_compiled(is_dynamo_compiling)
 
 
 class _Call(Claim):
@@ -65,13 +60,13 @@ class _Call(Claim):
         # The first two tests spare a thread that is alone the survey.
         return inner is self.target or inner in _children(self.target) or id(inner) in self.needs.reads
 
-    @never_compiled(nor_callees=True)
+    @never_compiled
     def begin(self) -> None:
         if not _is_autograd_worker():
             turnstile.enter(self)
         self.layer.open()
 
-    @never_compiled(nor_callees=True)
+    @never_compiled
     def end(self) -> None:
         turnstile.leave(self)
         self.layer.close()
@@ -86,7 +81,7 @@ def _is_autograd_worker() -> bool:
     return torch._C._current_graph_task_id() != -1 and type(current_thread()).__name__ == "_DummyThread"
 
 
-@never_compiled(nor_callees=True)
+@never_compiled
 def _call_for(target: Any, entry: str, options: dict[str, Any]) -> _Call | None:
     outer = lookup(_CLAIM)
     if type(outer) is not _Call:
@@ -103,7 +98,7 @@ def _call_for(target: Any, entry: str, options: dict[str, Any]) -> _Call | None:
     return call
 
 
-@never_compiled(nor_callees=False)
+@stays_eager
 def through_gate(target: Any, entry: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Return `function(target, *args, **kwargs)`, called in its turn as `target`'s method `entry`."""
     call = None if is_dynamo_compiling() else _call_for(target, entry, kwargs)

@@ -82,6 +82,14 @@ def _aligns_tokens(model: Any, options: Options) -> bool:
     return bool(_setting(model, options, "return_token_timestamps"))
 
 
+def _switches_experts(model: Any, options: Options) -> bool:
+    """Off the CPU, `generate` decodes with batched_mm in place of grouped_mm, so it may be either just now."""
+    config = _has("config")(model, options)
+    configs = config, *(getattr(config, name, None) for name in getattr(config, "sub_configs", ()))
+    kinds = {str(getattr(each, "_experts_implementation", None)) for each in configs}
+    return not kinds.isdisjoint({"grouped_mm", "batched_mm"}) and str(getattr(model, "device", None)) != "cpu"
+
+
 def _keeps_cache(model: Any, options: Options) -> bool:
     return _setting(model, options, "cache_implementation") not in (None, "dynamic", "offloaded", "quantized")
 
@@ -118,6 +126,7 @@ _CONDITIONS: list[tuple[str, str, Condition | None]] = [
     *((f"{family}Stack", "embed_tokens", _has("model_parallel")) for family in ("T5", "MT5")),
     *((f"{family}ForConditionalGeneration", "lm_head", _has("model_parallel")) for family in ("T5", "MT5")),
     ("WhisperGenerationMixin", "_attn_implementation", _aligns_tokens),
+    ("set_experts_implementation", "", _switches_experts),
     ("ModernBertModel", "_attn_implementation", _captures_outputs),
     ("_maybe_set_compile", "reference_compile", _has_yet_to_choose_compiling),
     ("save_attention_map", "", _has("save_attention")),

@@ -22,7 +22,8 @@ from ftsafe.core.patch import Function, Patch, expect
 from ftsafe.core.scope.handoff import automatic_handoff
 from ftsafe.core.scope.layers import Layer
 from ftsafe.core.subclasses import for_each_subclass
-from ftsafe.scopes.models.calls import never_compiled, through_gate
+from ftsafe.scopes.eager import never_compiled
+from ftsafe.scopes.models.calls import stays_eager, through_gate
 
 SLOT = "_compiled_call_impl"
 MODEL_ENTRIES = r"generate(_\w+)?|encode|decode|get_\w+_features"
@@ -38,11 +39,11 @@ class Door:
         self.module = ref(module)
         self.compiled = compiled
 
-    @never_compiled(nor_callees=False)
+    @stays_eager
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return through_gate(self.module(), "forward", self._behind, args, kwargs)
 
-    @never_compiled(nor_callees=False)
+    @stays_eager
     def _behind(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.compiled is not None:
             return self.compiled(*args, **kwargs)
@@ -57,7 +58,7 @@ class Door:
 
 
 class _ClassDoor:
-    @never_compiled(nor_callees=True)
+    @never_compiled
     def __get__(self, module: Module | None, kind: type | None = None) -> Any:
         if module is None:
             return None
@@ -93,7 +94,7 @@ def gate_methods(patch: Patch, base: type, entries: str) -> None:
 
 def _gating(entry: str, base: type) -> Callable[[Function], Function]:
     def gating(method: Function) -> Function:
-        @never_compiled(nor_callees=False)
+        @stays_eager
         def gated(*args: Any, **kwargs: Any) -> Any:
             if not args or not isinstance(args[0], base):  # a mixin serves other classes too
                 return method(*args, **kwargs)

@@ -15,6 +15,8 @@ from torch.nn import Module
 from ftsafe.core.route import unrouted
 from ftsafe.scopes.models.bytecode import Path, uses
 
+_LOOKED_UP_BY_NAME = {"generate": ("_sample", "_beam_search", "_assisted_decoding")}
+
 
 class Store(NamedTuple):
     function: str
@@ -64,7 +66,7 @@ def reach(kind: type, method: str) -> Reach:
         found = uses(code, code.co_varnames[position])
         stores.update(Store(code.co_qualname, path, path in found.in_place) for path in found.stores)
         loads |= found.loads
-        for name in {path[0] for path in found.loads}:
+        for name in {path[0] for path in found.loads}.union(_LOOKED_UP_BY_NAME.get(code.co_name, ())):
             pending += [(own, 0) for own in _definitions(kind, name)[:1]]
         for name in found.inherited:
             pending += [(inherited, 0) for inherited in _definitions(kind, name)]

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from ftsafe.core.patch import Function, Patch, expect
-from ftsafe.scopes.models.calls import alone_in, never_compiled, through_gate
+from ftsafe.scopes.models.calls import alone_in, stays_eager, through_gate
 from ftsafe.scopes.models.doors import follow_handoffs
 
 
@@ -46,7 +46,7 @@ def _gate_forwards(module: ModuleType, patch: Patch) -> None:
     patch.on_undo(is_on.clear)
 
     def gating(hooked_forward: Function) -> Function:
-        @never_compiled(nor_callees=False)
+        @stays_eager
         def gated(hooked: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not is_on:
                 return hooked_forward(hooked, *args, **kwargs)
