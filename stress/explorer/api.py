@@ -69,7 +69,7 @@ def explore(
                     record = explorer.replay(token)
                 else:
                     seconds = seconds or (math.inf if schedules else DEFAULT_SECONDS)
-                    record = explorer.hunt(started + seconds, schedules or math.inf, seed)
+                    record = explorer.hunt(seconds, schedules or math.inf, seed)
         finally:
             _is_exploring = False
     failure = None
@@ -104,7 +104,7 @@ class _Explorer:
             )
         return None
 
-    def hunt(self, deadline: float, most_runs: float, seed: int) -> Record | None:
+    def hunt(self, seconds: float, most_runs: float, seed: int) -> Record | None:
         program = self._program
         serial: list[Record] = []
         for first in (*range(len(program.names)), 0):
@@ -120,6 +120,7 @@ class _Explorer:
         if len(serial) > len(program.names):
             serial[0] = serial.pop()
 
+        deadline = time.monotonic() + seconds  # from here, or a first import could use up the budget
         systematic = search.Systematic(serial[:1] if program.is_symmetric else serial)
         for record in self._runs(systematic, serial, seed):
             if record.error is not None:

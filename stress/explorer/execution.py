@@ -85,7 +85,7 @@ class Execution:
         if not self._is_over and thread.ident is None and all(actor.thread is not thread for actor in self._actors):
             self._enrol(thread, f"started by {self.record.names[parent.family].partition(':')[0]}", parent.family)
 
-    def meet_stranger(self, *, is_working: bool) -> Actor | None:
+    def meet_stranger(self, place: Place | None) -> Actor | None:
         ident = threading.get_ident()
         if ident == self._conductor or self._is_over:
             return None
@@ -93,8 +93,8 @@ class Execution:
             if actor.thread.native_id == threading.get_native_id() and not actor.is_done:
                 here.actor = actor
                 return actor
-        if is_working and all(actor.thread.ident != ident for actor in self._given):
-            self.record.doubts.add("a thread that was started before `setup` ran freely")
+        if place is not None:
+            self.record.outside_places.add(place)
         return None
 
     def blame(self, actor: Actor, error: BaseException | None) -> None:
@@ -309,7 +309,8 @@ class Execution:
         return tasks
 
     def _outsiders(self) -> list[int]:
-        return self._sleepers.outsiders({actor.thread.native_id for actor in self._actors})
+        """Also those that are on their way to park or to exit: a collection, for one, has to wait for them."""
+        return self._sleepers.outsiders(self._loose())
 
     def _is_still(self, but: Actor | None = None) -> bool:
         tasks = self._loose(but)

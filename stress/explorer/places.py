@@ -5,7 +5,7 @@ elsewhere in the file. Everything is read from bytecode, because the source may 
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from opcode import opname
 from types import CodeType
@@ -67,6 +67,12 @@ class _Line:
 
 def is_own(file: str) -> bool:
     return file.startswith(_OWN_FILES)
+
+
+def folders_of(places: Iterable[Place]) -> set[str]:
+    """Return the folders of the places that are not in the standard library."""
+    files = {place.file for place in places}
+    return {os.path.dirname(file) for file in files if _standard_module(file) in ("", "site-packages")}
 
 
 def places_in(code: CodeType, known: dict[tuple[str, int], Place]) -> CodePlaces:

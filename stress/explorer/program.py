@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from ftsafe.stress.explorer.execution import Execution
+from ftsafe.stress.explorer.places import folders_of
 from ftsafe.stress.explorer.schedule import Record, Schedule
 from ftsafe.stress.explorer.sleepers import Sleepers
 from ftsafe.stress.explorer.tokens import fingerprint
@@ -52,6 +53,9 @@ class Program:
         finally:
             tracer.execution = None
         self.doubts |= record.doubts
+        # Other threads, such as a test runner's, matter only if they run code from where the explored threads do.
+        if record.outside_places and folders_of(record.outside_places.copy()) & folders_of(record.trace):
+            self.doubts.add("a thread that was started before `setup` ran freely")
         if record.error is None and (error := self._checked(state)) is not None:
             record.error, record.kind = error, "check"
         # What a race leaves behind would change every later run. What a first use or an import sets up must stay.

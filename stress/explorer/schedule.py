@@ -60,6 +60,8 @@ class Record:
     names: list[str] = field(default_factory=list)
     doubts: set[str] = field(default_factory=set)
     """Reasons why some interleavings may have been out of the schedule's control."""
+    outside_places: set[Place] = field(default_factory=set)
+    """What threads that are older than the run were seen to do meanwhile."""
     error: BaseException | None = None
     kind: Literal["exception", "check", "deadlock", "hang"] = "exception"
     culprit: int | None = None

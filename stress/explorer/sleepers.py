@@ -37,7 +37,7 @@ class Sleepers:
                 return False
         return all(self._asleep_at(task) == clock for task, clock in readings.items())
 
-    def outsiders(self, insiders: Collection[int | None]) -> list[int]:
+    def outsiders(self, insiders: Collection[int]) -> list[int]:
         """Return the process's other threads, C libraries' included."""
         tasks = map(int, os.listdir(TASKS)) if self.is_exact else ()
         return [task for task in tasks if task not in insiders and task != get_native_id()]

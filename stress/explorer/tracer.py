@@ -32,7 +32,7 @@ class Tracer:
             # A new thread must get through threading's own start-up, which holds locks that its parent needs.
             if self.execution is None or code.co_filename == threading.__file__:
                 return None
-            if (actor := self.execution.meet_stranger(is_working=place is not None)) is None:
+            if (actor := self.execution.meet_stranger(place)) is None:
                 return None
         if place is not None:
             actor.execution.step(actor, place)

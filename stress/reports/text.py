@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from ftsafe.stress.explorer.findings import describe
 from ftsafe.stress.runner.results import Outcome, Result, Run
 
+_GLIMPSE = 8
+
 
 def render(run: Run, *, verbose: bool = False, width: int | None = None) -> str:
     """Details follow the table for what failed, crashed or hung, and with `verbose` for every fault."""
@@ -20,7 +22,10 @@ def render(run: Run, *, verbose: bool = False, width: int | None = None) -> str:
         for side, outcome in result.sides.items():
             is_grave = outcome.state in ("crashed", "hung", "error") or (result.failed and side == "ftsafe")
             if (verbose or is_grave) and outcome.state not in ("passed", "skipped"):
-                lines += ["", f"{result.scenario.name}, {side}:", textwrap.indent(explain(result, outcome), "  ")]
+                details = explain(result, outcome)
+                if not (verbose or result.failed):  # a crash that ftsafe prevents
+                    details = "\n".join(details.splitlines()[:_GLIMPSE])
+                lines += ["", f"{result.scenario.name}, {side}:", textwrap.indent(details, "  ")]
     return printable("\n".join([*lines, "", totals(run)]))
 
 

@@ -37,7 +37,7 @@ def doctor(tmp_path):
 def test_it_works_with_no_library(doctor):
     found = doctor("--json")
     assert (found["format"], found["free_threaded"], found["gil_enabled"]) == (1, FREE_THREADED, not FREE_THREADED)
-    assert {shim["state"] for shim in found["shims"]} == {"not needed"}
+    assert {"state": "not needed", "reason": "accelerate is not installed"}.items() <= found["shims"][0].items()
     assert found["problems"] == found["gil_enablers"] == found["known_crashes"] == []
     assert "there is nothing to protect yet" in doctor()
 

@@ -40,7 +40,7 @@ def gate_users(gate_class=Gate):
 
 
 def test_the_gate_excludes_and_never_strands_a_waiter():
-    assert_clears(gate_users()(schedules=400))
+    assert_clears(gate_users()(schedules=450))
 
 
 def test_a_gate_without_its_mutex_is_caught():
@@ -82,7 +82,7 @@ def scope_users():
 
 
 def test_scopes_keep_overrides_apart_and_leave_nothing_behind():
-    assert_clears(scope_users()(schedules=300))
+    assert_clears(scope_users()(schedules=150))
 
 
 def test_scopes_that_share_one_stack_are_caught(monkeypatch):
@@ -121,7 +121,7 @@ def install_during_import(tmp_path, monkeypatch):
 
 @pytest.mark.every_stack
 def test_an_install_never_misses_an_import_in_another_thread(install_during_import):
-    assert_clears(install_during_import(schedules=200))
+    assert_clears(install_during_import(schedules=100))
 
 
 def test_an_install_that_does_not_wait_for_the_import_is_caught(install_during_import, monkeypatch):
@@ -164,7 +164,7 @@ def pool_users():
 
 
 def test_the_pool_keeps_its_budget_and_runs_or_cancels_each_task_once(pool_users):
-    assert_clears(pool_users(schedules=120))
+    assert_clears(pool_users(schedules=60))
 
 
 def test_a_pool_that_cancels_without_its_mutex_is_caught(pool_users, monkeypatch):

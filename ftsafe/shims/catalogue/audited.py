@@ -21,6 +21,11 @@ SHIMS: tuple[Shim, ...] = (
         "A shared sequence-bias or bad-words processor lets a banned token through while it is first used.",
     ),
     Shim(
+        "transformers.training_arguments",
+        ("transformers.training_args",),
+        "TrainingArguments made in two threads reset accelerate's state under each other: AttributeError.",
+    ),
+    Shim(
         "peft.dora_caching",
         ("peft.helpers",),
         "DoraCaching turns caching on for every thread, and overlapping blocks leave it on, with stale weights.",
