@@ -1,14 +1,14 @@
 """save_sharded against save_pretrained, and its host memory on a stream."""
 
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+from timeit import timeit
 
 import torch
+from harness import median_ratio, memory_mib, report
 
 import ftsafe
 
@@ -29,40 +29,35 @@ def model_of_half_a_gigabyte():
     return model
 
 
-def speed(root):
-    model, folder = model_of_half_a_gigabyte(), root / "speed"
-    variants = {
-        "stock": lambda: model.save_pretrained(folder, max_shard_size="50MB"),
-        "1 thread": lambda: ftsafe.save_sharded(model.state_dict(), folder, "50MB", workers=1),
-        "2 threads": lambda: ftsafe.save_sharded(model.state_dict(), folder, "50MB", workers=2),
-    }
-    seconds = {name: [] for name in variants}
-    for _ in range(11):
-        for name, save in variants.items():
-            start = time.perf_counter()
-            save()
-            seconds[name].append(time.perf_counter() - start)
+def speed(folder):
+    model = model_of_half_a_gigabyte()
+
+    def timing(save):
+        def measure():
+            duration = timeit(save, number=1)
             shutil.rmtree(folder)
-    stock = statistics.median(seconds.pop("stock"))
-    for name, target in [("1 thread", "no target"), ("2 threads", "target at least 1.7x")]:
-        ours = statistics.median(seconds[name])
-        print(f"save_sharded, {name}: {stock / ours:.2f}x save_pretrained ({ours:.3f} s against {stock:.3f}), {target}")
+            return duration
+
+        return measure
+
+    stock = timing(lambda: model.save_pretrained(folder, max_shard_size="50MB"))
+    for workers, target in [(1, ""), (2, ">= 1.7x")]:
+        ours = timing(lambda workers=workers: ftsafe.save_sharded(model.state_dict(), folder, "50MB", workers))
+        report(
+            f"save_sharded on {workers} thread(s), speed over save_pretrained",
+            f"{median_ratio(stock, ours, 15):.2f}x",
+            target,
+        )
 
 
 def print_peak_growth(folder):
     """Run in a process of its own, because the peak never comes down."""
-
-    def resident_mib(field):
-        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
-
     ftsafe.save_sharded(iter([("warm", torch.ones(1))]), folder)
-    before = resident_mib("VmRSS")
+    before = memory_mib("VmRSS")
     stream = ((f"w{number}", torch.ones(TENSOR_MIB << 18)) for number in range(48))
     ftsafe.save_sharded(stream, folder, SHARD_MIB << 20, WORKERS)
-    print(
-        f"save_sharded peak memory, streaming {48 * TENSOR_MIB} MiB in {SHARD_MIB} MiB shards on {WORKERS} threads:"
-        f" +{resident_mib('VmHWM') - before:.0f} MiB, target near {SHARD_MIB * WORKERS} MiB (a shard per worker)"
-    )
+    what = f"save_sharded peak memory, {48 * TENSOR_MIB} MiB streamed on {WORKERS} threads"
+    report(what, f"{memory_mib('VmHWM') - before:+.0f} MiB", f"near {SHARD_MIB * WORKERS} MiB, a shard each")
 
 
 if __name__ == "__main__":
@@ -70,6 +65,5 @@ if __name__ == "__main__":
         print_peak_growth(sys.argv[1])
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            speed(Path(scratch))
-            sys.stdout.flush()
+            speed(Path(scratch, "speed"))
             subprocess.run([sys.executable, __file__, scratch], check=True)

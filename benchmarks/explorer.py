@@ -1,12 +1,16 @@
 """How soon the explorer finds three known races in the stock libraries, and how reliably their tokens replay."""
 
 import os
+import subprocess
+import sys
 import tempfile
 import time
+from contextlib import contextmanager
 
 import torch
 from accelerate import init_empty_weights
 from accelerate.utils import patch_environment
+from harness import report
 from transformers import LlamaForCausalLM
 
 from ftsafe.stress import explore
@@ -15,17 +19,27 @@ from ftsafe.stress.models import tiny_llama
 REPLAYS = 20
 
 
+@contextmanager
+def under_load():
+    spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count())]
+    try:
+        yield
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+            spinner.wait()
+
+
 def measure(what, *threads, **options):
-    started, cpu = time.perf_counter(), time.process_time()
+    started = time.perf_counter()
     found = explore(*threads, seconds=10, **options)
-    seconds, cpu = time.perf_counter() - started, time.process_time() - cpu
-    if found.failure is None:
-        print(f"{what}: not found in {found.schedules} runs (target: found within 2 s)")
-        return
-    print(f"{what}: found and shrunk in {seconds:.2f} s ({cpu:.2f} s of CPU, {found.schedules} runs; target: 2 s)")
-    again = [explore(*threads, replay=found.failure.token, **options).failure for _ in range(REPLAYS)]
-    same = sum(failure is not None and failure.headline == found.failure.headline for failure in again)
-    print(f"{what}: replayed {same} of {REPLAYS} (target: {REPLAYS})")
+    figure = f"{time.perf_counter() - started:.2f} s" if found.failure else "not found"
+    report(f"explorer finds and shrinks: {what}", figure, "<= 2 s")
+    if found.failure:
+        with under_load():
+            again = [explore(*threads, replay=found.failure.token, **options).failure for _ in range(REPLAYS)]
+        same = sum(failure is not None and failure.headline == found.failure.headline for failure in again)
+        report("  its token replays, with every core busy", f"{same} of {REPLAYS}", str(REPLAYS))
 
 
 def check_cuda():

@@ -7,7 +7,7 @@ import threading
 import time
 from contextlib import nullcontext
 
-import torch  # noqa: F401 (a realistic heap)
+from harness import report  # imports torch, which makes the heap realistic
 
 import ftsafe
 
@@ -49,10 +49,8 @@ def pausing():
             figures.append(unpickle(data, block))
     for label, figures in zip(("collector on", "gc_paused"), runs.values(), strict=True):
         loading, stopped, afterwards = map(statistics.median, zip(*figures, strict=True))
-        print(
-            f"unpickling a plan, {label}: {loading:.0f} ms, of which {stopped:.0f} ms in collections;"
-            f" the next full collection takes {afterwards:.0f} ms, no target"
-        )
+        report(f"unpickling a plan, {label}: ms in all / in collections", f"{loading:.0f} / {stopped:.0f}")
+        report(f"unpickling a plan, {label}: the next full collection", f"{afterwards:.0f} ms")
 
 
 def merging(callers=32):
@@ -63,7 +61,7 @@ def merging(callers=32):
         thread.start()
     for thread in threads:
         thread.join()
-    print(f"collect from {callers} threads at once: {gc.get_stats()[2]['collections'] - before} collections, no target")
+    report(f"collect from {callers} threads at once, collections run", gc.get_stats()[2]["collections"] - before)
 
 
 if __name__ == "__main__":

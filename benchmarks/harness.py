@@ -1,13 +1,15 @@
 """What the benchmarks share. Variants alternate within one run, and a figure is the median of the rounds' ratios."""
 
 import os
+import re
 import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from pathlib import Path
 
-os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ.update(TOKENIZERS_PARALLELISM="false", HF_HUB_DISABLE_PROGRESS_BARS="1")
 
 import torch
 
@@ -53,6 +55,12 @@ def timer(jobs, repeats, block=nullcontext):
 
 def shimmed_over_stock(jobs, repeats, rounds):
     return median_ratio(timer(jobs, repeats, ftsafe.patched), timer(jobs, repeats), rounds)
+
+
+def memory_mib(field, process="self"):
+    """Return a figure from /proc: VmRSS, VmHWM (the peak) or Pss (shared pages divided among their users)."""
+    text = "".join(Path(f"/proc/{process}/{file}").read_text() for file in ("status", "smaps_rollup"))
+    return int(re.search(rf"^{field}:\s+(\d+)", text, re.MULTILINE)[1]) / 1024
 
 
 def report(what, figure, target=""):

@@ -1,14 +1,14 @@
 """DevicePool against ThreadPoolExecutor: cost per task, and peak memory under a byte budget."""
 
-import statistics
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from functools import partial
+from timeit import timeit
 
 import torch
+from harness import median_ratio, memory_mib, report
 
 import ftsafe
 
@@ -20,37 +20,22 @@ def nothing():
     pass
 
 
-def round_trip(pool, count=2000):
-    for _ in range(count):
+def round_trip(pool):
+    for _ in range(2000):
         pool.submit(nothing).result()
-    return count
 
 
-def batch(pool, count=5000):
-    for future in [pool.submit(nothing) for _ in range(count)]:
+def batch(pool):
+    for future in [pool.submit(nothing) for _ in range(5000)]:
         future.result()
-    return count
 
 
 def cost_per_task(workers):
     with ThreadPoolExecutor(workers) as stock, ftsafe.DevicePool({"cpu": workers}) as ours:
         for workload in (round_trip, batch):
-            seconds = {stock: [], ours: []}
-            for _ in range(15):
-                for pool in (stock, ours):
-                    start = time.perf_counter()
-                    count = workload(pool)
-                    seconds[pool].append((time.perf_counter() - start) / count)
-            theirs, mine = (statistics.median(seconds[pool]) * 1e6 for pool in (stock, ours))
-            print(
-                f"pool {workload.__name__.replace('_', ' ')}, {workers} worker(s): {mine / theirs:.2f}x"
-                f" ThreadPoolExecutor ({mine:.1f} us against {theirs:.1f}), target at most 1.0x, aim 0.8x"
-            )
-
-
-def resident_mib(field):
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
-    return int(line.split()[1]) / 1024
+            ratio = median_ratio(*(partial(timeit, partial(workload, pool), number=1) for pool in (ours, stock)), 15)
+            what = f"pool {workload.__name__.replace('_', ' ')}, {workers} worker(s), over ThreadPoolExecutor"
+            report(what, f"{ratio:.2f}x", "<= 1x, aiming for 0.8x")
 
 
 def slower_than_the_submitter(tensor):
@@ -62,19 +47,17 @@ def print_peak_growth(count, max_bytes):
     """Run in a process of its own, because the peak never comes down."""
     with ftsafe.DevicePool({"cpu": 2}, max_bytes=max_bytes) as pool:
         pool.submit(slower_than_the_submitter, torch.ones(1)).result()
-        before = resident_mib("VmRSS")
+        before = memory_mib("VmRSS")
         for _ in range(count):
             pool.submit(slower_than_the_submitter, torch.ones(TASK_MIB * MIB // 4))
-    print(resident_mib("VmHWM") - before)
+    print(memory_mib("VmHWM") - before)
 
 
 def peak_memory():
     for count in (20, 200):
         growth = float(subprocess.check_output([sys.executable, __file__, str(count)]))
-        print(
-            f"pool peak memory, {count} tasks of {TASK_MIB} MiB under a {BUDGET_MIB} MiB budget: +{growth:.0f} MiB,"
-            f" target at most {BUDGET_MIB + TASK_MIB} MiB (the budget and one task)"
-        )
+        what = f"pool peak memory, {count} tasks of {TASK_MIB} MiB, budget {BUDGET_MIB} MiB"
+        report(what, f"{growth:+.0f} MiB", f"<= {BUDGET_MIB + TASK_MIB} MiB")
 
 
 if __name__ == "__main__":

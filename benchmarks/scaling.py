@@ -1,15 +1,13 @@
 """Two threads on one model under ftsafe, against stock, stock under one lock, and two processes."""
 
 import multiprocessing
-import re
 import statistics
 import threading
 import time
-from pathlib import Path
 
 import torch
 import transformers
-from harness import MINI, SENTENCE, SMOL, report, timer
+from harness import MINI, SENTENCE, SMOL, memory_mib, report, timer
 
 import ftsafe
 from ftsafe.stress.models import tiny_llama, token_ids
@@ -44,10 +42,6 @@ def serve(name, signal):
         signal.wait()
 
 
-def proportional_mib(pid):
-    return int(re.search(r"^Pss: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.MULTILINE)[1]) >> 10
-
-
 def compare(name):
     job, repeats, lock = make_job(name), REPEATS[name], threading.Lock()
 
@@ -56,7 +50,7 @@ def compare(name):
             job()
 
     timer([job, job], repeats, ftsafe.patched)()
-    threads_mib = proportional_mib("self")  # before other processes share this one's libraries
+    threads_mib = memory_mib("Pss")  # before other processes share this one's libraries
     context = multiprocessing.get_context("spawn")
     signal = context.Barrier(3)
     workers = [context.Process(target=serve, args=(name, signal), daemon=True) for _ in range(2)]
@@ -83,7 +77,7 @@ def compare(name):
         "processes": in_processes,
     }
     rounds = [{variant: measure() for variant, measure in variants.items()} for _ in range(ROUNDS)]
-    processes_mib = sum(proportional_mib(worker.pid) for worker in workers)
+    processes_mib = sum(memory_mib("Pss", worker.pid) for worker in workers)
     for worker in workers:
         worker.terminate()
 
@@ -94,7 +88,7 @@ def compare(name):
         report(f"{name}: {variant}, two over one thread", f"{2 * speed(variant, 'one thread'):.2f}x")
     report(f"{name}: ftsafe of stock unlocked", f"{speed('ftsafe', 'stock'):.1%}", ">= 97%")
     report(f"{name}: ftsafe of two processes", f"{speed('ftsafe', 'processes'):.1%}", ">= 95%")
-    report(f"{name}: MiB (PSS) of two threads / two processes", f"{threads_mib} / {processes_mib}")
+    report(f"{name}: MiB (PSS) of two threads / two processes", f"{threads_mib:.0f} / {processes_mib:.0f}")
 
 
 if __name__ == "__main__":

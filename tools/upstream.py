@@ -21,6 +21,8 @@ FOLDER = HOME / "upstream"
 SUITES = {"accelerate": "tests/test_*.py", "transformers": "tests/test_monkey_patching.py"}
 # These launch the example scripts, which download data sets.
 LEFT_OUT = {"test_examples.py"}
+# From Python 3.14 each DataLoader worker would otherwise import torch afresh, which takes these tests many minutes.
+PYTEST = "import multiprocessing, pytest; multiprocessing.set_start_method('fork'); pytest.main()"
 
 
 def source_of(library):
@@ -56,7 +58,7 @@ def start(file, is_shimmed, scratch):
         "--timeout=120",
         "--junitxml=report.xml",
     ]
-    command = [sys.executable, "-m", "pytest", *options, f"--rootdir={file.parent}", file]
+    command = [sys.executable, "-c", PYTEST, *options, f"--rootdir={file.parent}", file]
     return subprocess.Popen(command, cwd=scratch, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 

@@ -21,7 +21,11 @@ TORCH_LIMITS = (
         "Do it inside `with ftsafe.exclusive(model):`.",
     ),
     Note(
-        "While torch.compile compiles, other threads can see its flags and have their random numbers rewound.",
+        "torch.export turns oneDNN and cuDNN off for the process, so other threads' convolutions round differently.",
+        "Export before the threads start.",
+    ),
+    Note(
+        "A torch.compile compilation rewinds the shared generator, so other threads repeat random numbers.",
         "Call a compiled function once before the threads start, or draw inside `with ftsafe.rng(seed):`.",
     ),
 )
@@ -40,6 +44,6 @@ def known_crashes(versions: Mapping[str, str], free_threaded: bool, active_shims
     if "torch.compile_on_threads" in active_shims:  # it compares torch's build with the interpreter
         yield Note(
             "This torch was built for another patch release of Python, so a compiled function can segfault on a "
-            "worker thread. With the shims on, worker threads run it uncompiled instead.",
+            "worker thread. With the shims on, worker threads run it uncompiled, except in a strict export.",
             "For compiled code on worker threads, use a torch and a Python that were built for each other.",
         )

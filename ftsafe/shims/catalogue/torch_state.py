@@ -64,7 +64,7 @@ SHIMS: tuple[Shim, ...] = (
     Shim(
         "diffusers.attention_backend",
         ("diffusers.models.attention_dispatch",),
-        "Overlapping attention_backend blocks get each other's backend and leave it on.",
+        "Other threads get an attention_backend block's backend, and overlapping blocks leave it on.",
     ),
     Shim(
         "accelerate.accumulation",
