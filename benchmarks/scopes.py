@@ -13,7 +13,7 @@ model, prompt = GPT2LMHeadModel(config).eval(), torch.ones(1, 4, dtype=torch.lon
 
 
 def generate():
-    model.generate(prompt, do_sample=True, max_new_tokens=16)
+    model.generate(prompt, attention_mask=prompt, do_sample=True, max_new_tokens=16)
 
 
 def generate_privately():

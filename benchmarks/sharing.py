@@ -2,9 +2,9 @@
 
 import gc
 import statistics
-import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from timeit import timeit
 
 import torch
 import transformers
@@ -23,30 +23,25 @@ def tokenizer_scaling(tokenizer):
     report("mixed-option tokenizer, two threads over one", f"{speedup:.2f}x", ">= 1.5x")
 
 
-def replica_cost(model):
-    def make(is_traced):
-        if is_traced:
-            tracemalloc.start()
-        began = time.perf_counter()
-        replicas.get()
-        cost = time.perf_counter() - began
-        if is_traced:
-            gc.collect()  # a free-threaded build frees some memory only at a collection
-            cost = tracemalloc.get_traced_memory()[0]
-        tracemalloc.stop()
-        return cost
+def replica_cost(model, count=15):
+    replicas, kept = ftsafe.per_thread(model), []
 
-    def on_a_new_thread(is_traced):
+    def make_on_a_new_thread():
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(make, is_traced).result()
+            return pool.submit(timeit, lambda: kept.append(replicas.get()), number=1).result()
 
-    replicas = ftsafe.per_thread(model)
-    duration = statistics.median(on_a_new_thread(False) for _ in range(9))
-    size = on_a_new_thread(True) + sum(buffer.nbytes for buffer in model.buffers())
+    duration = statistics.median(make_on_a_new_thread() for _ in range(count))
     report("a replica of SmolLM2, time", f"{duration * 1e3:.0f} ms", "<= 50 ms")
+    tracemalloc.start()
+    for _ in range(count):
+        make_on_a_new_thread()
+    gc.collect()
+    size = tracemalloc.get_traced_memory()[0] / count + sum(buffer.nbytes for buffer in model.buffers())
+    tracemalloc.stop()
     report("a replica of SmolLM2, memory", f"{size / 1e6:.2f} MB", "<= 2 MB")
 
 
+transformers.logging.disable_progress_bar()
 with ftsafe.patched():
     tokenizer_scaling(transformers.AutoTokenizer.from_pretrained(MINI))
     replica_cost(transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32))

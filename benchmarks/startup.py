@@ -2,9 +2,12 @@
 
 import compileall
 import os
+import re
+import shutil
 import statistics
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import median_ratio, report
@@ -31,12 +34,25 @@ began = time.perf_counter()
 import torch, accelerate
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 """
+SHIMMED_LIBRARIES = LIBRARIES.replace("import torch", "import ftsafe.auto, torch")
+
+
+def run(*command):
+    environment = {name: value for name, value in os.environ.items() if name != "FTSAFE_AUTO"}
+    *launcher, program = command
+    ending = "\nprint(time.perf_counter() - began, flush=True); import os; os._exit(0)"
+    return subprocess.run(
+        [*launcher, "-c", program + ending], env=environment, capture_output=True, text=True, check=True
+    )
 
 
 def duration(program, *options):
-    environment = {name: value for name, value in os.environ.items() if name != "FTSAFE_AUTO"}
-    ending = "\nprint(time.perf_counter() - began, flush=True); import os; os._exit(0)"
-    return float(subprocess.check_output([sys.executable, *options, "-c", program + ending], env=environment))
+    return float(run(sys.executable, *options, program).stdout)
+
+
+def instructions(program):
+    cachegrind = ["valgrind", "--tool=cachegrind", "--cache-sim=no", f"--cachegrind-out-file={os.devnull}"]
+    return int(re.search(r"I +refs: +([\d,]+)", run(*cachegrind, sys.executable, program).stderr)[1].replace(",", ""))
 
 
 def milliseconds(program, *options):
@@ -46,5 +62,10 @@ def milliseconds(program, *options):
 compileall.compile_dir(PACKAGE, quiet=1)  # as pip does, even under PYTHONDONTWRITEBYTECODE
 report("import ftsafe.auto", milliseconds(AUTO, "-S"), "<= 20 ms")
 report("interpreter start with FTSAFE_AUTO unset, added", milliseconds(STARTUP_FILE), "<= 1 ms")
-ratio = median_ratio(lambda: duration("import ftsafe.auto" + LIBRARIES), lambda: duration(LIBRARIES), 9)
-report("importing torch, accelerate and a transformers model, added", f"{ratio - 1:+.1%}", "<= 3%")
+if shutil.which("valgrind"):  # in time, the noise is larger than the target
+    with ThreadPoolExecutor(2) as pool:
+        shimmed, stock = pool.map(instructions, [SHIMMED_LIBRARIES, LIBRARIES])
+    report("importing the libraries, instructions added", f"{shimmed / stock - 1:+.1%}", "<= 3%")
+else:
+    ratio = median_ratio(lambda: duration(SHIMMED_LIBRARIES), lambda: duration(LIBRARIES), 9)
+    report("importing the libraries, time added", f"{ratio - 1:+.1%}", "<= 3%")

@@ -29,6 +29,7 @@ def training_step(model, ids):
 
 
 def workloads():
+    transformers.logging.disable_progress_bar()
     tiny, ids = tiny_llama(), token_ids(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MINI)
     mini = transformers.AutoModel.from_pretrained(MINI)

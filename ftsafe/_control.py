@@ -1,13 +1,18 @@
 """Turning shims on and off: the public face of the one registry."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from ftsafe.core.registry import Registry
 from ftsafe.core.selection import resolve
-from ftsafe.core.shim import ShimStatus
 from ftsafe.shims import SHIMS, load_apply
+
+TYPE_CHECKING = False  # see ftsafe.auto
+if TYPE_CHECKING:
+    from ftsafe.core.status import ShimStatus
 
 Names = str | Iterable[str] | None
 

@@ -46,7 +46,7 @@ def test_importing_ftsafe_changes_nothing_and_auto_loads_no_library():
         import ftsafe
         assert sys.meta_path == finders and set(sys.modules) - modules == {{"ftsafe"}}
         import ftsafe.auto
-        assert not set(sys.modules) - modules & {ML_LIBRARIES | {"inspect", "logging", "dataclasses"}}
+        assert not set(sys.modules) - modules & {ML_LIBRARIES | {"inspect", "logging", "typing", "threading"}}
     """)
 
 

@@ -4,14 +4,19 @@ The callback runs inside `exec_module`, under the module's import lock, so no ot
 module unpatched. Afterwards the module has its real loader and shows no trace of the hook.
 """
 
+from __future__ import annotations
+
 import sys
+from _thread import _local
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, suppress
 from importlib import _bootstrap
-from importlib.machinery import ModuleSpec, PathFinder
-from threading import local
 from types import ModuleType
-from typing import Any
+
+TYPE_CHECKING = False  # see ftsafe.auto
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from typing import Any
 
 ImportDeadlock: type[Exception] = _bootstrap._DeadlockError  # type: ignore[attr-defined]
 
@@ -20,7 +25,7 @@ class ImportHook:
     def __init__(self, watched: Collection[str], on_import: Callable[[str, ModuleType], None]) -> None:
         self._watched = watched
         self._on_import = on_import
-        self._searching = local()
+        self._searching = _local()
 
     # Both replace sys.meta_path: a thread that is walking the old list would skip a finder if it shrank.
     def attach(self) -> None:
@@ -82,6 +87,7 @@ def exists(name: str) -> bool:
     """Say whether `name` could be imported, without importing it or its parents."""
     if sys.modules.get(name) is not None:
         return True
+    from importlib.machinery import PathFinder
     from importlib.util import find_spec
 
     library, *parts = name.split(".")

@@ -4,17 +4,22 @@ An attribute is restored only if it still holds our value, because others (`mock
 patched on top. A wrapper that cannot be taken out passes its calls through for ever.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextlib import AbstractContextManager, contextmanager
 from functools import update_wrapper
 from types import CodeType, FunctionType
-from typing import Any
 
 from ftsafe.core.errors import ShimError
 from ftsafe.core.route import Route, route_of, unrouted
 
-Function = Callable[..., Any]
-Decorator = Callable[[Any], Function]
+TYPE_CHECKING = False  # see ftsafe.auto
+if TYPE_CHECKING:
+    from typing import Any
+
+Function = Callable[..., "Any"]
+Decorator = Callable[["Any"], Function]
 
 _ABSENT: Any = object()
 _CONTEXT_MANAGER_CODE = contextmanager(lambda: iter(())).__code__

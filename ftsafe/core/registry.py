@@ -6,25 +6,31 @@ what is wanted is followed by a pass over all modules that reads the latest wish
 end in the right state whatever their order.
 """
 
+from __future__ import annotations
+
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
-from typing import NamedTuple
 
 from ftsafe.core.errors import NotNeeded, ShimError
 from ftsafe.core.fork import LeafLock
 from ftsafe.core.import_hook import ImportDeadlock, ImportHook, exists, finished_module, import_lock
 from ftsafe.core.patch import Patch
-from ftsafe.core.shim import Apply, Shim, ShimStatus, State
+from ftsafe.core.shim import Apply, Shim
+
+TYPE_CHECKING = False  # see ftsafe.auto
+if TYPE_CHECKING:
+    from ftsafe.core.status import ShimStatus, State
 
 
-class _Outcome(NamedTuple):
-    module: ModuleType
-    patch: Patch
-    state: State
-    reason: str = ""
+class _Outcome:
+    def __init__(self, module: ModuleType, patch: Patch, state: State, reason: str = "") -> None:
+        self.module = module
+        self.patch = patch
+        self.state = state
+        self.reason = reason
 
 
 class Registry:
@@ -76,6 +82,8 @@ class Registry:
             self._sync_all()
 
     def status(self) -> dict[str, ShimStatus]:
+        from ftsafe.core.status import ShimStatus
+
         self._sync_unfinished()
         return {shim.name: ShimStatus(shim.name, *self._state(shim), shim.hazard, shim.report) for shim in self._shims}
 

@@ -5,12 +5,17 @@ earlier. Swapping the function's `__code__` reaches them all, and keeps identity
 Assumed atomic: one store to `__code__` or to `Route.target`. A call that is running keeps its code.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import cache
 from types import CodeType, FunctionType
-from typing import Any
 
 from ftsafe.core.fork import LeafLock
+
+TYPE_CHECKING = False  # see ftsafe.auto
+if TYPE_CHECKING:
+    from typing import Any
 
 _CO_VARARGS, _CO_VARKEYWORDS, _CO_GENERATOR = 0x4, 0x8, 0x20  # as in inspect, which is slow to import
 _PARAMETER = "_ftsafe_route_"

@@ -4,7 +4,7 @@ from importlib import import_module
 
 import ftsafe
 from ftsafe.core.import_hook import exists
-from ftsafe.core.shim import ShimStatus
+from ftsafe.core.status import ShimStatus
 from ftsafe.shims import SHIMS
 
 

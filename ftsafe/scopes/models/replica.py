@@ -24,6 +24,7 @@ from ftsafe.scopes.models.stores import stores_by_class
 from ftsafe.scopes.models.survey import Tree
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
+_CONTAINERS = frozenset({dict, OrderedDict, set, list})
 _SHARED = (
     *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore, threading.Event),
     *(threading.Barrier, threading.Thread, threading.local, queue.Queue, queue.SimpleQueue, logging.Logger, io.IOBase),
@@ -79,9 +80,10 @@ class Plan:
         return TypeError(f"per_thread() cannot replicate this {type(self._original).__name__}: {reason}")
 
     def memo(self) -> dict[int, Any]:
-        memo = {id(value): type(value)() for value in self._empty}  # most of a module is empty hook tables
+        memo = {id(value): type(value)() for value in self._empty}
         memo |= {key: self._twin_of(tensor) for key, tensor in self._tensors.items()}
-        return memo | {id(value): value for value in self._shared}
+        memo |= {id(value): value for value in self._shared}
+        return memo
 
     def _check_classes(self) -> bool:
         """Return whether a forward stores anything."""
@@ -103,7 +105,7 @@ class Plan:
             if kind in _ATOMS or id(value) in seen:
                 continue
             seen.add(id(value))
-            if kind in (dict, OrderedDict, set, list) and not value:
+            if kind in _CONTAINERS and not value:
                 self._empty.append(value)
             elif isinstance(value, torch.Tensor):
                 if torch.nn.parameter.is_lazy(value):
@@ -123,6 +125,9 @@ class Plan:
         found = []
         for name, value in list(state.items()):
             if type(value) in _ATOMS or name in _REBUILT:
+                continue
+            if type(value) in _CONTAINERS and not value:  # most of a module, so it skips the general path
+                self._empty.append(value)
                 continue
             if name.endswith("_hooks") and isinstance(value, dict):
                 for hook in list(value.values()):

@@ -5,16 +5,21 @@ the ML libraries take turns. The turn has to come before the module's own lock, 
 A thread that waits may hold other modules' locks, so it goes ahead as soon as the turn's holder is stuck on one.
 """
 
+from __future__ import annotations
+
 import sys
 import time
+from _thread import _local, get_ident
 from importlib import _bootstrap
-from threading import get_ident, local
 from types import ModuleType
-from typing import Any
 
 from ftsafe.core.errors import ShimError
 from ftsafe.core.gate import Gate
 from ftsafe.core.patch import Function, Patch, out_of_sight
+
+TYPE_CHECKING = False  # see ftsafe.auto
+if TYPE_CHECKING:
+    from typing import Any
 
 _LIBRARIES = ("torch", "accelerate", "transformers", "peft", "diffusers")
 _PATIENCE = 60.0
@@ -23,7 +28,7 @@ _turn = Gate()
 _holder: list[int] = []
 
 
-class _ThreadState(local):
+class _ThreadState(_local):
     is_importing = False
 
 
