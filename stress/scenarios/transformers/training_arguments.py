@@ -35,5 +35,9 @@ def scenario(trial: Trial) -> None:
             first_built.set()
             first_done.set()
 
+    def second() -> None:
+        first_built.wait()
+        make_arguments()
+
     with mock.patch.object(training_args, "PartialState", mock.Mock(accelerate.PartialState, side_effect=build_state)):
-        trial.together(first, lambda: (first_built.wait(), make_arguments()))
+        trial.together(first, second)
