@@ -29,4 +29,9 @@ def scenario(trial: Trial) -> None:
         check_switch(trial, lambda: patching.apply_patches(mapping), builds_fused, "the patched class")
     else:
         patching.register_patch_mapping(mapping)
+        try:
+            with patching.apply_patches():
+                pass
+        except ModuleNotFoundError as error:  # some versions import every image processor here
+            trial.skip(f"this version's class patches need {error.name}")
         check_switch(trial, patching.apply_patches, builds_fused, "the patched class")

@@ -17,8 +17,15 @@ def scenario(trial: Trial) -> None:
     def plain_forward() -> None:
         trial.expect_equal(model(ids, attention_mask=mask).logits, alone, "a plain forward obeyed another's option")
 
-    with interrupted(trial, model.model.layers[0], plain_forward):
+    def exit_early() -> None:
         model.generate(ids, max_new_tokens=4, do_sample=False, assistant_early_exit=1)
+
+    try:
+        exit_early()
+    except TypeError:
+        trial.skip("in this version assistant_early_exit fails on one thread too")
+    with interrupted(trial, model.model.layers[0], plain_forward):
+        exit_early()
     with interrupted(trial, model.model.layers[0], plain_forward):
         model(ids, attention_mask=mask, is_causal=False)
     plain_forward()

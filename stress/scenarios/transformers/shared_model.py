@@ -33,5 +33,6 @@ def _interrupt_a_long_request(trial: Trial, model: Any) -> None:
 
     with AfterTheUpdate():
         logits = model(token_ids(0, 48)).logits
-    others[0].join()
+    for other in others:  # none where dynamic RoPE never resets, as in 5.0 to 5.3
+        other.join()
     trial.expect_equal(logits, long_alone, "the long request has wrong logits")

@@ -8,7 +8,7 @@ from ftsafe.stress.scenarios._switches import check_switch
 
 
 def scenario(trial: Trial) -> None:
-    if not hasattr(modeling_utils, "init"):
+    if not hasattr(getattr(modeling_utils, "init", None), "no_tie_weights"):
         trial.skip("this version has no no_tie_weights")
 
     def builds_untied() -> bool:
