@@ -4,6 +4,7 @@ Classes are judged once. The tree is walked for each call, so that an adapter, h
 missed, but only while another thread is inside some model: a thread that is alone is not surveyed.
 """
 
+import re
 from collections.abc import Container, Iterator
 from functools import lru_cache
 from itertools import compress
@@ -124,7 +125,8 @@ def _plan(root: type, entry: str, classes: frozenset[type]) -> dict[type, list[t
 
 
 def _write_for(kind: type, store: Store) -> Write:
-    function = store.function.split(".<locals>")[0].rpartition(".")[2]
+    # A closure goes by the function that made it, but a method of a local class by its own name.
+    function = re.sub(r"(\.<locals>\.[^.]+)+$", "", store.function).rpartition(".")[2]
     reaches_modules = issubclass(kind, Module) or (len(store.path) > 1 and store.path[0] not in _HELPERS)
     reaches_config = any("config" in name for name in store.path) and reaches_modules
     reason = f"{kind.__name__} stores {'.'.join(store.path)} in {function}()"
