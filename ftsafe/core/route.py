@@ -7,6 +7,7 @@ Assumed atomic: one store to `__code__` or to `Route.target`. A call that is run
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import cache
 from types import CodeType, FunctionType
@@ -43,7 +44,7 @@ class Route:
         with _lock:
             self.target, self._is_open = self.original, False
             while (top := route_of(self.function)) is not None and not top._is_open:
-                self.function.__code__ = top.original.__code__
+                _set_code(self.function, top.original.__code__)
                 if vars(self.function).get("__wrapped__") is top.original:
                     del vars(self.function)["__wrapped__"]
 
@@ -55,12 +56,18 @@ class Route:
             function.__kwdefaults__ = {**defaults, parameter: self}
         if route_of(function):  # the original is about to be another route's detour
             self.original.__kwdefaults__ = function.__kwdefaults__
-        self.original.__code__ = function.__code__
+        _set_code(self.original, function.__code__)
         # inspect follows __wrapped__, so signatures and source stay upstream's.
         vars(function).setdefault("__wrapped__", self.original)
         if parameter not in self._detours:
             self._detours[parameter] = _detour(unrouted(function).__code__, parameter)
-        function.__code__ = self._detours[parameter]
+        _set_code(function, self._detours[parameter])
+
+
+def _set_code(function: FunctionType, code: CodeType) -> None:
+    function.__code__ = code
+    # dynamo (torch 2.11, 2.12) remembers a traced function's parameters by the function, not by its code.
+    getattr(sys.modules.get("torch._dynamo.variables.functions"), "_spec_cache", {}).pop(function, None)
 
 
 def route_of(function: FunctionType) -> Route | None:

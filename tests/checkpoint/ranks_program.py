@@ -80,6 +80,7 @@ def failures_reach_every_rank_and_lose_nothing(parts):
                 raise LookupError("the stream broke")
 
     before = contents()
+    dist.barrier()  # or the other rank begins its next save while this one reads
     fails("the stream broke", stream(0))
     fails("the stream broke", stream(1))
     fails("on rank 0 but", {"w": torch.ones(1 + rank)})

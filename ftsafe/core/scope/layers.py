@@ -82,7 +82,10 @@ class WhileInUse:
 
 
 class _ThreadState(local):
-    stack: tuple[Layer, ...] = ()  # innermost first
+    def __init__(self) -> None:
+        # Given a class default, dynamo (torch 2.11) guards on a `__dict__` that is not the thread's, and code
+        # compiled outside a block is then reused inside one.
+        self.stack: tuple[Layer, ...] = ()  # innermost first
 
 
 _thread = _ThreadState()
@@ -105,7 +108,7 @@ def layer_with(key: Hashable) -> Layer | None:
 
 def current() -> tuple[Layer, ...]:
     """Return the calling thread's open layers, innermost first."""
-    stack = _thread.stack
+    stack: tuple[Layer, ...] = getattr(_thread, "stack", ())  # a finalizer can close a layer during `__init__`
     return stack and tuple(layer for layer in stack if layer in _open_layers)
 
 

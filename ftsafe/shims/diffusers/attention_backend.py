@@ -6,28 +6,29 @@ replaced for each block, so that dynamo always traces the same function.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from ftsafe.core.patch import Function, Patch, expect, mentions
+from ftsafe.core.route import clone, unrouted
 from ftsafe.core.scope.layers import layer_with, lookup
 from ftsafe.core.scope.thread_scope import ThreadScope
 from ftsafe.scopes.eager import unless_compiling
-from ftsafe.shims.settings import take_turns
 
 _KEY = "attention backend"
+_REGISTRY = "_AttentionBackendRegistry"
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    registry = module._AttentionBackendRegistry
+    registry = getattr(module, _REGISTRY)
     expect(registry, "get_active_backend", "_active_backend", "_backends")
-    if "set_active_backend" not in mentions(module, "attention_backend"):
-        take_turns(patch, module, "attention_backend", "attention_backend")
-        patch.notes.append("this version stores the backend directly, so blocks take turns and bystanders see it")
-        return
     patch.wrap(registry, "get_active_backend", _getting_own)
-    patch.wrap(registry, "set_active_backend", unless_compiling(_setting_own))
-    patch.reroute_context(module, "attention_backend", unless_compiling(_in_a_scope))
+    if "set_active_backend" in mentions(module, "attention_backend"):
+        patch.wrap(registry, "set_active_backend", unless_compiling(_setting_own))
+        patch.reroute_context(module, "attention_backend", unless_compiling(_in_a_scope))
+    else:
+        expect(module, "attention_backend", _REGISTRY, "_active_backend")
+        patch.reroute_context(module, "attention_backend", unless_compiling(_on_a_copy_of_the_registry))
 
 
 def _getting_own(stock: Function) -> Function:
@@ -52,6 +53,20 @@ def _in_a_scope(stock: Function) -> Function:
     @contextmanager
     def attention_backend(*args: Any, **kwargs: Any) -> Iterator[None]:
         with ThreadScope({_KEY: None}), stock(*args, **kwargs):
+            yield
+
+    return attention_backend
+
+
+def _on_a_copy_of_the_registry(stock: Any) -> Function:
+    """For diffusers 0.35, which has no setter. `confine` would put a descriptor there, which dynamo cannot read."""
+    body = unrouted(stock.__wrapped__)
+
+    @contextmanager
+    def attention_backend(*args: Any, **kwargs: Any) -> Iterator[None]:
+        copy = SimpleNamespace(**vars(body.__globals__[_REGISTRY]))
+        block = contextmanager(clone(body, namespace={**body.__globals__, _REGISTRY: copy}))
+        with block(*args, **kwargs), ThreadScope({_KEY: copy._active_backend}):
             yield
 
     return attention_backend
