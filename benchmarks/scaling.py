@@ -1,6 +1,7 @@
 """Two threads on one model under ftsafe, against stock, stock under one lock, and two processes."""
 
 import multiprocessing
+import random
 import statistics
 import threading
 import time
@@ -12,8 +13,8 @@ from harness import MINI, SENTENCE, SMOL, memory_mib, report, timer
 import ftsafe
 from ftsafe.stress.models import tiny_llama, token_ids
 
-ROUNDS = 11
-REPEATS = {"tiny Llama forwards": 200, "MiniLM encodes": 25, "SmolLM2 generate": 2}
+ROUNDS = 101  # many short ones, because a shared machine's speed drifts within a second
+REPEATS = {"tiny Llama forwards": 60, "MiniLM encodes": 8, "SmolLM2 generate": 1}
 
 
 def make_job(name):
@@ -76,7 +77,8 @@ def compare(name):
         "ftsafe": timer([job, job], repeats, ftsafe.patched),
         "processes": in_processes,
     }
-    rounds = [{variant: measure() for variant, measure in variants.items()} for _ in range(ROUNDS)]
+    orders = [random.Random(seed).sample(list(variants), len(variants)) for seed in range(ROUNDS)]
+    rounds = [{variant: variants[variant]() for variant in order} for order in orders]
     processes_mib = sum(memory_mib("Pss", worker.pid) for worker in workers)
     for worker in workers:
         worker.terminate()

@@ -14,7 +14,7 @@ from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
 import ftsafe
-from ftsafe.scopes.models import turnstile
+from ftsafe.scopes.models import calls, turnstile
 from ftsafe.stress.models import llama_config, tiny_llama, tiny_unet, token_ids
 from ftsafe.stress.scenarios._sharing import diffusion_pipeline, draw, rope_llama, tiny_lora, word_tokenizer
 from support import LIMIT, elsewhere
@@ -22,6 +22,7 @@ from support import LIMIT, elsewhere
 pytestmark = [pytest.mark.every_stack, pytest.mark.usefixtures("gated")]
 IDS = token_ids(0)
 CPU = torch.device("cpu")
+WRITING = {"input_ids": IDS, "debug_io": True}
 
 
 def generate(model, **options):
@@ -54,6 +55,41 @@ def test_stateful_models_that_share_only_a_config_run_together(parked):
     other = transformers.LlamaForCausalLM(model.config)
     with parked(model.lm_head, lambda: model(IDS)):
         assert elsewhere(other, IDS)
+
+
+@pytest.fixture
+def surveys(monkeypatch):
+    """The options of each call that is surveyed. The clock stands still."""
+    surveyed, survey = [], calls.needs_of_call
+    monkeypatch.setattr(calls, "monotonic", lambda: 0)
+    monkeypatch.setattr(calls, "needs_of_call", lambda *call: surveyed.append(call[2]) or survey(*call))
+    return surveyed
+
+
+def test_like_calls_that_overlap_share_a_survey_and_a_writing_one_does_not(parked, queued, surveys):
+    model = tiny_llama()
+    with parked(model.lm_head, lambda: model(input_ids=IDS, debug_io=None)):
+        model(input_ids=IDS + 1, debug_io=None)
+        surveys.clear()
+        model(input_ids=IDS + 2, debug_io=None)
+        assert surveys == []
+        writer = queued(lambda: calls.through_gate(model, "forward", lambda *_, **__: 1, (), WRITING))
+    assert writer.result(LIMIT)
+
+
+@pytest.mark.parametrize("after", ["its lifetime", "an exclusive block"])
+def test_a_shared_survey_is_dropped_after(after, parked, queued, surveys, monkeypatch):
+    model = tiny_llama()
+    with parked(model.lm_head, lambda: model(IDS)):
+        model(IDS)
+        model.model.rotary_emb.rope_type = "dynamic"
+        if after == "its lifetime":
+            monkeypatch.setattr(calls, "monotonic", lambda: calls.SURVEY_LIFETIME)
+        else:
+            with ftsafe.exclusive(tiny_llama()):
+                pass
+        writer = queued(lambda: calls.through_gate(model, "forward", lambda _: 1, (), {}))
+    assert writer.result(LIMIT)
 
 
 def test_an_exception_frees_the_model():

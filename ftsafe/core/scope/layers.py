@@ -32,7 +32,7 @@ class Layer:
         self.values = {} if values is None else values
         self.in_other_threads = in_other_threads
         self.is_lock = is_lock
-        self._cleanup = ExitStack()
+        self._cleanup: list[Callable[[], object]] = []
 
     @property
     def is_open(self) -> bool:
@@ -46,11 +46,15 @@ class Layer:
         if _open_layers.pop(self, False):
             self.values.clear()
             _thread.stack = current()
-            self._cleanup.close()
+            if self._cleanup:  # a model's call has none, and an ExitStack would be much of its cost
+                with ExitStack() as steps:
+                    for step in self._cleanup:
+                        steps.callback(step)
+                    self._cleanup.clear()
 
     def on_close(self, step: Callable[[], object]) -> None:
         """`step` may run on any thread, and in a forked child."""
-        self._cleanup.callback(step)
+        self._cleanup.append(step)
 
 
 class WhileInUse:
@@ -109,7 +113,7 @@ def layer_with(key: Hashable) -> Layer | None:
 def current() -> tuple[Layer, ...]:
     """Return the calling thread's open layers, innermost first."""
     stack: tuple[Layer, ...] = getattr(_thread, "stack", ())  # a finalizer can close a layer during `__init__`
-    return stack and tuple(layer for layer in stack if layer in _open_layers)
+    return stack and tuple(filter(_open_layers.__contains__, stack))
 
 
 @contextmanager

@@ -10,7 +10,9 @@ as a part of a larger compiled function, it is left out.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import current_thread, get_ident
-from typing import Any, TypeVar
+from time import monotonic
+from types import NoneType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -25,6 +27,9 @@ from ftsafe.scopes.models.turnstile import Claim, Needs, turnstile
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _CLAIM = "the innermost claim on a model"
+SURVEY_LIFETIME = 0.05
+"""For how many seconds overlapping calls may share one survey. It bounds how long a change goes unnoticed that was
+made under running calls, without `exclusive`."""
 
 
 def stays_eager(function: Function) -> Function:
@@ -39,7 +44,15 @@ def stays_eager(function: Function) -> Function:
 never_compiled(is_dynamo_compiling)
 
 
+class _Survey(NamedTuple):
+    needs: Needs
+    changes: int
+    expiry: float
+
+
 class _Call(Claim):
+    survey: _Survey | None = None
+
     def __init__(self, parent: Claim | None, target: Any, entry: str, options: dict[str, Any]) -> None:
         Claim.__init__(self, parent)
         self.target = target
@@ -48,7 +61,26 @@ class _Call(Claim):
         self.layer = Layer({_CLAIM: self})
 
     def assess(self) -> Needs:
-        return needs_of_call(self.target, self.entry, self.options)
+        changes, now = turnstile.changes, monotonic()
+        # Walking modules that another thread is running costs a small model several percent, in contended
+        # reference counts. So take over what a like call has just found, if it is still inside.
+        for other in turnstile.inside():
+            survey = other.survey if type(other) is _Call else None
+            if survey and survey.changes == changes and now < survey.expiry and self._is_like(other):
+                break
+        else:
+            survey = _Survey(needs_of_call(self.target, self.entry, self.options), changes, now + SURVEY_LIFETIME)
+        self.survey = survey
+        return survey.needs
+
+    def _is_like(self, other: Any) -> bool:
+        return (
+            other.target is self.target
+            and other.entry == self.entry
+            and other.parent is self.parent is None
+            and other.options.keys() == self.options.keys()
+            and all(map(_are_alike, other.options.values(), map(self.options.get, other.options)))
+        )
 
     def describe(self) -> str:
         return f"{type(self.target).__name__}.{self.entry}()"
@@ -70,6 +102,11 @@ class _Call(Claim):
     def end(self) -> None:
         turnstile.leave(self)
         self.layer.close()
+
+
+def _are_alike(first: object, second: object) -> bool:
+    """Say whether two values of an option are sure to make a call store the same things."""
+    return type(first) is type(second) is torch.Tensor or (first is second and type(first) in (bool, NoneType))
 
 
 def _children(module: Any) -> Any:

@@ -57,13 +57,32 @@ class Door:
         return NoneType, ()
 
 
+@stays_eager
+def _forward_through_gate(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return through_gate(module, "forward", type(module)._call_impl, args, kwargs)
+
+
+class _PlainDoor(partial[Any]):
+    """A `Door` for one call of an uncompiled module. Each call makes two, so they are made and called in C."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NoneType, ()
+
+
 class _ClassDoor:
     @never_compiled
     def __get__(self, module: Module | None, kind: type | None = None) -> Any:
         if module is None:
             return None
         compiled = module.__dict__.get(SLOT)
-        return compiled if is_dynamo_compiling() else Door(module, compiled)
+        if is_dynamo_compiling():
+            return compiled
+        return _PlainDoor(_forward_through_gate, module) if compiled is None else Door(module, compiled)
 
     def __set__(self, module: Module, compiled: Function | None) -> None:
         module.__dict__[SLOT] = compiled

@@ -1,7 +1,7 @@
 """What one call needs: the objects that it reads, and those that it writes.
 
-Classes are judged once. The tree is walked for each call, so that an adapter, hook or layer added later is never
-missed, but only while another thread is inside some model: a thread that is alone is not surveyed.
+Classes are judged once. The tree is walked again for later calls, so that an adapter, hook or layer added since is
+not missed, but only while another thread is inside some model: a thread that is alone is not surveyed.
 """
 
 import re

@@ -98,11 +98,15 @@ class Turnstile(ForkAware):
         self._mutex = RLock()
         self._inside: list[Claim] = []
         self._queue: dict[Claim, _Wait] = {}
-        self._changes = 0
+        self.changes = 0
+        """How many explicit blocks have ended. Each may have changed a model."""
 
     @property
     def waiting(self) -> int:
         return len(self._queue)
+
+    def inside(self) -> list[Claim]:
+        return self._inside.copy()
 
     def enter(self, claim: Claim, timeout: float | None = None) -> None:
         """Wait for the claim's turn. Call `leave` afterwards, even if this raises."""
@@ -111,10 +115,10 @@ class Turnstile(ForkAware):
                 self._inside.append(claim)
                 return
         while True:
-            changes = self._changes
+            changes = self.changes
             if (wait := self._join(claim)) is not None:
                 self._sit_out(claim, wait, timeout)
-            if changes == self._changes or (needs := claim.assess()) == claim.needs:
+            if changes == self.changes or (needs := claim.assess()) == claim.needs:
                 return
             self.leave(claim)  # an explicit block has changed the model since it was surveyed
             claim._needs = needs
@@ -123,7 +127,7 @@ class Turnstile(ForkAware):
         with self._mutex:
             if claim in self._inside:
                 self._inside.remove(claim)
-                self._changes += claim.is_explicit
+                self.changes += claim.is_explicit
                 for waiter, wait in self._queue.copy().items():
                     wait.skips_queue |= not waiter.needs.writes and waiter.conflicts_with(claim)
             else:
