@@ -1,24 +1,47 @@
-"""Loading SmolLM2: the cost of one load, and how far two threads overlap."""
+"""Loading SmolLM2: the cost of one load, and how far two threads overlap.
 
-from contextlib import nullcontext
+Each side has a process of its own, because concurrent loads leave stock transformers broken for good.
+"""
+
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 
 import torch
 import transformers
-from harness import SMOL, median_ratio, report, shimmed_over_stock, timer
+from harness import SMOL, median_ratio, report, seconds
 from huggingface_hub import snapshot_download
 
 import ftsafe
 
-torch.set_num_threads(1)
-transformers.logging.disable_progress_bar()
-folder = snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"])
 
-for dtype in (torch.bfloat16, torch.float32):  # as stored, and converted
+def set_up(is_shimmed):
+    torch.set_num_threads(1)
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    if is_shimmed:
+        ftsafe.install()
 
-    def load(dtype=dtype):
-        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
-    report(f"one load in {dtype}, over stock", f"{shimmed_over_stock([load], 3, 11) - 1:+.1%}", "<= 10%")
-    for side, block, target in [("stock", nullcontext, ""), ("ftsafe", ftsafe.patched, ">= 1.3x")]:
-        speedup = 2 * median_ratio(timer([load], 2, block), timer([load, load], 2, block), 9)
-        report(f"loads in {dtype}, two threads over one, {side}", f"{speedup:.2f}x", target)
+def time_loads(folder, dtype, threads):
+    return seconds([partial(transformers.AutoModelForCausalLM.from_pretrained, folder, dtype=dtype)] * threads, 2)
+
+
+def compare(folder, dtype):
+    stock, shimmed = (ProcessPoolExecutor(1, get_context("spawn"), set_up, [is_shimmed]) for is_shimmed in (0, 1))
+
+    def timer(side, threads):
+        return lambda: side.submit(time_loads, folder, dtype, threads).result()
+
+    with stock, shimmed:
+        ratio = median_ratio(timer(shimmed, 1), timer(stock, 1), 31)
+        report(f"one load in {dtype}, over stock", f"{ratio - 1:+.1%}", "<= 10%")
+        for name, side, target in [("stock", stock, ""), ("ftsafe", shimmed, ">= 1.3x")]:
+            speedup = 2 * median_ratio(timer(side, 1), timer(side, 2), 11)
+            report(f"loads in {dtype}, two threads over one, {name}", f"{speedup:.2f}x", target)
+
+
+if __name__ == "__main__":
+    folder = snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"])
+    for dtype in (torch.bfloat16, torch.float32):  # as stored, and converted
+        compare(folder, dtype)

@@ -17,7 +17,7 @@ from torch.utils._device import _device_constructors
 from ftsafe.core.scope.layers import lookup
 from ftsafe.core.scope.stand_ins import uncovered
 from ftsafe.core.scope.thread_scope import ThreadScope
-from ftsafe.scopes.dtype_rules import call_under
+from ftsafe.scopes.dtype_rules import call_under, is_indifferent
 
 _KEY = "default dtype"
 _DEFAULTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -92,7 +92,7 @@ class _Emulation(TorchFunctionMode):
         self._has_joined = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        dtype = lookup(_KEY)
+        dtype = None if is_indifferent(getattr(function, "__name__", "")) else lookup(_KEY)
         if dtype is None:
             return function(*args, **(kwargs or {}))
         return call_under(dtype, _process_default(), function, args, kwargs or {})

@@ -17,7 +17,7 @@ import torch
 Function = Callable[..., Any]
 
 _FACTORIES = {
-    *("empty", "empty_strided", "empty_permuted", "zeros", "ones", "eye", "scalar_tensor", "rand", "randn", "normal"),
+    *("empty_strided", "empty_permuted", "eye", "scalar_tensor", "rand", "randn", "normal"),
     *("linspace", "logspace", "range", "fft_fftfreq", "fft_rfftfreq"),
     *(f"{name}_window" for name in ("bartlett", "blackman", "hamming", "hann", "kaiser")),
 }
@@ -38,10 +38,17 @@ _PROMOTING_WITHOUT_A_POINTWISE_TAG = {
 _COMPLEX = {torch.float16: torch.complex32, torch.float32: torch.complex64, torch.float64: torch.complex128}
 
 
+def is_indifferent(name: str) -> bool:
+    """Say whether the default cannot matter to a property or an in-place op: two in three of a constructor's calls."""
+    return name in ("__get__", "__set__") or (name[-1:] == "_" and name[-2:] != "__")
+
+
 def call_under(dtype: Any, process_default: Any, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "")
     if kwargs.get("dtype") is not None or kwargs.get("out") is not None or not _is_torchs_own(function):
         return function(*args, **kwargs)
+    if name in ("empty", "zeros", "ones"):  # every layer calls these, and they take only sizes
+        return function(*args, **{**kwargs, "dtype": dtype})
     if name in _FACTORIES:
         arguments = (*args, *kwargs.values())
         if name == "normal" and any(isinstance(argument, torch.Tensor) for argument in arguments):
@@ -67,7 +74,7 @@ def call_under(dtype: Any, process_default: Any, function: Function, args: Any, 
 def _is_torchs_own(function: Function) -> bool:
     """A custom op may share a name with one of torch's, and follow other rules."""
     module = getattr(function, "__module__", None) or "torch"
-    return module.partition(".")[0] == "torch" and (module == "torch._ops.aten" or not module.startswith("torch._ops"))
+    return module in ("torch", "torch._ops.aten") or (module[:6] == "torch." and module[:10] != "torch._ops")
 
 
 def _inferred(data: list[Any], dtype: Any, *, is_one_value: bool) -> Any:

@@ -38,7 +38,7 @@ def carry(function: Callable[Parameters, Result]) -> Callable[Parameters, Result
 def inherited() -> tuple[Layer, ...]:
     """Return the layers that work handed off by the calling thread should see."""
     stack = layers.current()
-    if not any(layer.is_lock for layer in stack) or _is_library_at_work():
+    if not stack or not any(layer.is_lock for layer in stack) or _is_library_at_work():
         return stack
     return tuple(layer for layer in stack if not layer.is_lock)
 
