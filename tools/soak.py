@@ -31,6 +31,7 @@ from torch import nn
 from transformers import AutoTokenizer, LlamaForCausalLM
 
 import ftsafe
+from ftsafe import exclusive  # now: an import in a forked child can hang in CPython itself (docs/limits.md)
 from ftsafe.core import fork, object_locks
 from ftsafe.core.scope import layers
 from ftsafe.stress.models import tiny_llama, token_ids
@@ -77,7 +78,7 @@ def make_jobs(folder):
         with one_fork_at_a_time:  # filelock, which the libraries import, refuses two at once
             pid = os.fork()
         if not pid:
-            with suppress(BaseException), ftsafe.default_dtype("bf16"), ftsafe.exclusive(model), init_empty_weights():
+            with suppress(BaseException), ftsafe.default_dtype("bf16"), exclusive(model), init_empty_weights():
                 os._exit(0 if nn.Linear(2, 2).weight.dtype == torch.bfloat16 else 1)
             os._exit(2)
         return os.waitpid(pid, 0)[1]
@@ -125,7 +126,7 @@ def gauges():
     return {
         "MiB": psutil.Process().memory_info().rss >> 20,
         "threads": psutil.Process().num_threads(),
-        "locks": len(fork._owners) + len(object_locks._gates),
+        "locks": len(fork.ForkAware.living) + len(object_locks._gates),
         "open scopes": len(layers._open_layers),
     }
 

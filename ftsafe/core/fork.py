@@ -2,6 +2,10 @@
 
 Only the forking thread lives on in the child, under the same thread id. A lock that another thread held
 would stay locked for ever, so everything that owns a lock renews it here.
+
+Free-threaded CPython has a lock in each dict and list, and one that threads were contending for can stay locked in
+the child too. So a table that threads change without a lock of ours is copied there with a plain loop, which takes
+no lock, and replaced.
 """
 
 import os
@@ -9,16 +13,17 @@ from _thread import RLock
 from collections.abc import Callable
 from weakref import ref
 
-_owners: dict[int, "ref[ForkAware]"] = {}
 _callbacks: list[Callable[[], None]] = []
 
 
 class ForkAware:
     """Base for objects that own locks: `after_fork` runs in each forked child."""
 
+    living: "dict[int, ref[ForkAware]]" = {}  # noqa: RUF012
+
     def __init__(self) -> None:
-        key, forget = id(self), _owners.pop
-        _owners[key] = ref(self, lambda _: forget(key, None))
+        key, base = id(self), ForkAware  # the callback may outlive this module's globals
+        base.living[key] = ref(self, lambda _: base.living.pop(key, None))
 
     def after_fork(self) -> None:
         raise NotImplementedError
@@ -60,7 +65,8 @@ def after_fork(callback: Callable[[], None]) -> Callable[[], None]:
 
 
 def _in_child() -> None:
-    for reference in list(_owners.values()):
+    ForkAware.living = {key: reference for key, reference in ForkAware.living.items()}  # noqa: C416
+    for reference in list(ForkAware.living.values()):
         if (owner := reference()) is not None:
             owner.after_fork()
     for callback in _callbacks:

@@ -133,5 +133,7 @@ def seeing(layers: tuple[Layer, ...]) -> Iterator[None]:
 
 @after_fork
 def _close_layers_of_other_threads() -> None:
+    global _open_layers
+    _open_layers = {layer: True for layer in _open_layers}  # noqa: C420 (see fork)
     for layer in _open_layers.keys() - _thread.stack:
         layer.close()
