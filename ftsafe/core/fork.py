@@ -50,6 +50,11 @@ class LeafLock(ForkAware):
         self._lock = renewed(self._lock)
 
 
+patching = LeafLock()
+"""Held around each store to a library's class, and across `fork`. Such a store keeps the class's dict locked while it
+waits for the interpreter's type lock, so a child forked meanwhile could never store to that class again."""
+
+
 def renewed(lock: RLock) -> RLock:
     """In a forked child: `lock` if this thread holds it or could take it, else a fresh one."""
     if lock.acquire(blocking=False):
@@ -74,4 +79,5 @@ def _in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=patching.__enter__, after_in_parent=patching.__exit__, after_in_child=patching.__exit__)
     os.register_at_fork(after_in_child=_in_child)

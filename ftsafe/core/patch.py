@@ -12,6 +12,7 @@ from functools import update_wrapper
 from types import CodeType, FunctionType
 
 from ftsafe.core.errors import ShimError
+from ftsafe.core.fork import patching
 from ftsafe.core.route import Route, route_of, unrouted
 
 TYPE_CHECKING = False  # see ftsafe.auto
@@ -38,12 +39,15 @@ class Patch:
         def restore() -> None:
             if vars(owner).get(name, _ABSENT) is not value:
                 return
-            if (before := _without_retired_wrappers(previous)) is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, before)
+            before = _without_retired_wrappers(previous)
+            with patching:
+                if before is _ABSENT:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, before)
 
-        setattr(owner, name, value)
+        with patching:
+            setattr(owner, name, value)
         self.on_undo(restore)
 
     def wrap(self, owner: object, name: str, decorator: Decorator) -> None:

@@ -33,3 +33,50 @@ def test_a_child_does_not_wait_for_the_lock_inside_one_of_our_tables(table):
             mutex.value = 0
         assert os.waitpid(pid, 0)[1] == 0
     """)
+
+
+def test_a_fork_waits_for_a_store_to_a_class():
+    run_program("""
+        import os, threading
+        from ftsafe.core.patch import Patch
+
+        storing, forking = threading.Event(), threading.Event()
+        os.register_at_fork(before=forking.set)
+
+        class Slow(type):
+            def __setattr__(kind, name, value):
+                storing.set()
+                assert forking.wait(10)
+                threading.Event().wait(0.2)  # time for a fork that does not wait to happen
+                super().__setattr__(name, value)
+
+        owner = Slow("Owner", (), {})
+        threading.Thread(target=Patch().set, args=(owner, "stored", True)).start()
+        assert storing.wait(10)
+        if not (pid := os.fork()):
+            os._exit(not hasattr(owner, "stored"))
+        assert os.waitpid(pid, 0)[1] == 0
+    """)
+
+
+def test_a_child_empties_another_threads_autocast_cache_only_when_it_uses_autocast():
+    run_program("""
+        import os, threading, torch, ftsafe
+        ftsafe.install(only="torch.autocast_cache")
+        inside, done, clears = threading.Event(), threading.Event(), []
+
+        def own_the_cache():
+            with torch.autocast("cpu"):
+                inside.set()
+                done.wait(20)
+
+        threading.Thread(target=own_the_cache).start()
+        assert inside.wait(10)
+        torch.clear_autocast_cache = lambda: clears.append(1)
+        if not (pid := os.fork()):
+            at_fork = len(clears)
+            with torch.autocast("cpu"):
+                os._exit((at_fork, len(clears), torch.is_autocast_cache_enabled()) != (0, 1, True))
+        done.set()
+        assert os.waitpid(pid, 0)[1] == 0
+    """)

@@ -14,6 +14,7 @@ from functools import update_wrapper
 from types import FunctionType
 from typing import Any
 
+from ftsafe.core.fork import patching
 from ftsafe.core.scope.layers import WhileInUse, lookup
 
 ABSENT: Any = object()
@@ -40,7 +41,8 @@ class StandIn(WhileInUse):
 
     def put_in_place(self) -> None:
         if vars(self.owner).get(self.name) is not self.placed:
-            setattr(self.owner, self.name, self.placed)
+            with patching:
+                setattr(self.owner, self.name, self.placed)
 
     def take_away(self) -> None:
         if isinstance(self.placed, _Descriptor):
@@ -50,10 +52,11 @@ class StandIn(WhileInUse):
         self.is_retired = True
         if vars(self.owner).get(self.name) is not self.placed:
             return
-        if self.covered is ABSENT:
-            delattr(self.owner, self.name)
-        else:
-            setattr(self.owner, self.name, self.covered)
+        with patching:
+            if self.covered is ABSENT:
+                delattr(self.owner, self.name)
+            else:
+                setattr(self.owner, self.name, self.covered)
 
     def _dispatcher(self) -> Any:
         covered = self.covered

@@ -18,11 +18,15 @@ class _Ownership(ForkAware):
         super().__init__()
         self._torch = torch
         self._owner: dict[None, int] = {}  # a dict for its atomic setdefault
+        self._is_stale = False
 
     def claiming(self, stock_enter: Function) -> Function:
         def enter(block: Any) -> Any:
             result = stock_enter(block)
             wants_cache = block._enabled and self._torch.is_autocast_cache_enabled()
+            if wants_cache and self._is_stale:
+                self._torch.clear_autocast_cache()
+                self._is_stale = False
             if wants_cache and self._owner.setdefault(None, get_ident()) != get_ident():
                 self._torch.set_autocast_cache_enabled(False)  # per thread, and the block's exit restores it
             return result
@@ -44,7 +48,7 @@ class _Ownership(ForkAware):
     def after_fork(self) -> None:
         if self._owner.get(None, get_ident()) != get_ident():
             self._owner.clear()
-            self._torch.clear_autocast_cache()
+            self._is_stale = True  # not emptied now: the owner may have held the cache's C++ mutex, for ever here
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:
