@@ -10,6 +10,7 @@ import argparse
 import faulthandler
 import gc
 import os
+import signal
 import statistics
 import sys
 import tempfile
@@ -31,7 +32,6 @@ from torch import nn
 from transformers import AutoTokenizer, LlamaForCausalLM
 
 import ftsafe
-from ftsafe import exclusive  # now: an import in a forked child can hang in CPython itself (docs/limits.md)
 from ftsafe.core import fork, object_locks
 from ftsafe.core.scope import layers
 from ftsafe.stress.models import tiny_llama, token_ids
@@ -39,9 +39,29 @@ from ftsafe.stress.trial import identical
 
 THREADS = 32
 HANG_SECONDS = 120
+CHILD_SECONDS = 20
 # The jobs are correct without these, so they can come and go while the jobs run. They share targets with the rest.
 TOGGLED = ["diffusers", "peft", "tqdm", "torch.module_to", "torch.hook_ids", "torch.hooks_in_forward", "torch.export"]
 NEEDED = [name for name in ftsafe.status() if name not in TOGGLED and name.partition(".")[0] not in TOGGLED]
+stuck_children = []
+
+
+def exit_code_of(pid):
+    """A child that waits in Python, as for one of ftsafe's locks, answers a signal with a failure.
+
+    One that does not answer waits for a lock inside the interpreter or torch, which any fork of a busy process can
+    leave held (docs/limits.md). Those are counted apart.
+    """
+    child = psutil.Process(pid)
+    for last_call in (None, signal.SIGUSR1):
+        with suppress(psutil.TimeoutExpired):
+            if last_call:
+                child.send_signal(last_call)
+            return int(child.wait(CHILD_SECONDS))
+    stuck_children.append(pid)
+    child.kill()
+    child.wait()
+    return 0
 
 
 def make_jobs(folder):
@@ -78,10 +98,10 @@ def make_jobs(folder):
         with one_fork_at_a_time:  # filelock, which the libraries import, refuses two at once
             pid = os.fork()
         if not pid:
-            with suppress(BaseException), ftsafe.default_dtype("bf16"), exclusive(model), init_empty_weights():
+            with suppress(BaseException), ftsafe.default_dtype("bf16"), ftsafe.exclusive(model), init_empty_weights():
                 os._exit(0 if nn.Linear(2, 2).weight.dtype == torch.bfloat16 else 1)
             os._exit(2)
-        return os.waitpid(pid, 0)[1]
+        return exit_code_of(pid)
 
     def fail():
         with suppress(ValueError):
@@ -168,12 +188,16 @@ def main():
     parser.add_argument("--minutes", type=float, default=10)
     minutes = parser.parse_args().minutes
     torch.set_num_threads(1)
+    signal.signal(signal.SIGUSR1, lambda *_: os._exit(3))
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", ftsafe.FtsafeWarning)
     with tempfile.TemporaryDirectory() as folder, ftsafe.patched(only=NEEDED):
         done, problems, samples = soak(make_jobs(folder), minutes * 60)
 
     print(f"{done.total()} jobs, at least {min(done.values())} of each of {len(done)} kinds; {len(problems)} wrong")
+    print(f"{len(stuck_children)} of {done['fork']} forked children were stuck on a lock in C")
+    if len(stuck_children) > done["fork"] / 100:
+        problems.append("more than one child in a hundred was stuck")
     for gauge in samples[0] if len(samples) == 40 else ():
         early, late = (statistics.median(sample[gauge] for sample in part) for part in (samples[10:20], samples[30:]))
         print(f"{gauge}: {early:g} in the second quarter, {late:g} in the last")

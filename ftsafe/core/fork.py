@@ -14,6 +14,7 @@ from collections.abc import Callable
 from weakref import ref
 
 _callbacks: list[Callable[[], None]] = []
+is_child = False
 
 
 class ForkAware:
@@ -70,6 +71,8 @@ def after_fork(callback: Callable[[], None]) -> Callable[[], None]:
 
 
 def _in_child() -> None:
+    global is_child
+    is_child = True
     ForkAware.living = {key: reference for key, reference in ForkAware.living.items()}  # noqa: C416
     for reference in list(ForkAware.living.values()):
         if (owner := reference()) is not None:

@@ -80,3 +80,23 @@ def test_a_child_empties_another_threads_autocast_cache_only_when_it_uses_autoca
         done.set()
         assert os.waitpid(pid, 0)[1] == 0
     """)
+
+
+def test_exclusive_in_a_child_does_not_wait_for_calls_that_the_fork_left_behind():
+    run_program("""
+        import os, threading, torch, ftsafe.auto
+        inside, done = threading.Event(), threading.Event()
+        layer = torch.nn.Identity()
+        layer.register_forward_pre_hook(lambda *_: (inside.set(), done.wait(30)) and None)
+        threading.Thread(target=layer, args=(1,)).start()
+        assert inside.wait(10)
+        if not (pid := os.fork()):
+            try:
+                with ftsafe.exclusive(layer, timeout=5):
+                    os._exit(0)
+            finally:
+                os._exit(1)
+        status = os.waitpid(pid, 0)[1]
+        done.set()
+        assert status == 0
+    """)

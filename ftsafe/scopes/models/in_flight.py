@@ -7,12 +7,14 @@ pauses the process for about as long as a full collection, once for each module.
 
 import gc
 import sys
+import threading
 import time
 from types import FrameType, MethodType
 from weakref import ref
 
 from torch.nn import Module
 
+from ftsafe.core import fork
 from ftsafe.scopes.models.doors import Door
 
 
@@ -23,12 +25,17 @@ def drain(doors: list[Door], timeout: float | None) -> None:
     modules = [module for door in doors if (module := door.module()) is not None]
     calls, own = _bound_calls(modules), _own_calls(modules)
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-    while sum(call() is not None for call in calls) > own:
+    # The calls of threads that a fork left behind never end.
+    while sum(call() is not None for call in calls) > own and not _is_alone_after_a_fork():
         if time.monotonic() > deadline:
             raise TimeoutError(f"ftsafe.exclusive() waited {timeout:g} s for other threads to leave the model")
         time.sleep(0.001)
     for door in doors:
         door.has_drained = True
+
+
+def _is_alone_after_a_fork() -> bool:
+    return fork.is_child and threading.active_count() == 1
 
 
 def _bound_calls(modules: list[Module]) -> list["ref[MethodType]"]:
