@@ -5,7 +5,7 @@ from harness import median_ratio, report, seconds, timer
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import ftsafe
-from ftsafe.scopes.device_gate import gate_copies
+from ftsafe._devices.copy_gate import gate_copies
 
 torch.set_num_threads(1)
 config = GPT2Config(vocab_size=128, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=None, pad_token_id=0)

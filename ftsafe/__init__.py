@@ -13,22 +13,22 @@ _HOMES = {
     "uninstall": "ftsafe._control",
     "patched": "ftsafe._control",
     "status": "ftsafe._control",
-    "ShimError": "ftsafe.core.errors",
-    "FtsafeWarning": "ftsafe.core.errors",
-    "carry": "ftsafe.core.scope.handoff",
-    "device_lock": "ftsafe.scopes.device_lock",
-    "serial_copies": "ftsafe.scopes.device_lock",
-    "default_dtype": "ftsafe.scopes.default_dtype",
-    "rng": "ftsafe.scopes.rng",
-    "accelerator_scope": "ftsafe.scopes.accelerator_scope",
-    "exclusive": "ftsafe.scopes.exclusive",
-    "takes_turns": "ftsafe.scopes.exclusive",
-    "per_thread": "ftsafe.scopes.per_thread",
-    "gc_paused": "ftsafe.scopes.garbage",
-    "collect": "ftsafe.scopes.garbage",
+    "ShimError": "ftsafe._errors",
+    "FtsafeWarning": "ftsafe._errors",
+    "carry": "ftsafe._overrides.propagation",
+    "device_lock": "ftsafe._devices.device_lock",
+    "serial_copies": "ftsafe._devices.device_lock",
+    "default_dtype": "ftsafe._torch.default_dtype",
+    "rng": "ftsafe._torch.rng",
+    "accelerator_scope": "ftsafe.shims.accelerate._scope",
+    "exclusive": "ftsafe._models.exclusive",
+    "takes_turns": "ftsafe._models.exclusive",
+    "per_thread": "ftsafe._models.per_thread",
+    "gc_paused": "ftsafe._process.garbage",
+    "collect": "ftsafe._process.garbage",
     "DevicePool": "ftsafe.pool",
     "save_sharded": "ftsafe.checkpoint",
-    "explain_oom": "ftsafe.diagnose.oom",
+    "explain_oom": "ftsafe._devices.oom",
 }
 
 TYPE_CHECKING = False  # importing typing would cost more than the rest of this module
@@ -37,22 +37,22 @@ if TYPE_CHECKING:
     from ftsafe._control import patched as patched
     from ftsafe._control import status as status
     from ftsafe._control import uninstall as uninstall
+    from ftsafe._devices.device_lock import device_lock as device_lock
+    from ftsafe._devices.device_lock import serial_copies as serial_copies
+    from ftsafe._devices.oom import explain_oom as explain_oom
+    from ftsafe._errors import FtsafeWarning as FtsafeWarning
+    from ftsafe._errors import ShimError as ShimError
+    from ftsafe._models.exclusive import exclusive as exclusive
+    from ftsafe._models.exclusive import takes_turns as takes_turns
+    from ftsafe._models.per_thread import per_thread as per_thread
+    from ftsafe._overrides.propagation import carry as carry
+    from ftsafe._process.garbage import collect as collect
+    from ftsafe._process.garbage import gc_paused as gc_paused
+    from ftsafe._torch.default_dtype import default_dtype as default_dtype
+    from ftsafe._torch.rng import rng as rng
     from ftsafe.checkpoint import save_sharded as save_sharded
-    from ftsafe.core.errors import FtsafeWarning as FtsafeWarning
-    from ftsafe.core.errors import ShimError as ShimError
-    from ftsafe.core.scope.handoff import carry as carry
-    from ftsafe.diagnose.oom import explain_oom as explain_oom
     from ftsafe.pool import DevicePool as DevicePool
-    from ftsafe.scopes.accelerator_scope import accelerator_scope as accelerator_scope
-    from ftsafe.scopes.default_dtype import default_dtype as default_dtype
-    from ftsafe.scopes.device_lock import device_lock as device_lock
-    from ftsafe.scopes.device_lock import serial_copies as serial_copies
-    from ftsafe.scopes.exclusive import exclusive as exclusive
-    from ftsafe.scopes.exclusive import takes_turns as takes_turns
-    from ftsafe.scopes.garbage import collect as collect
-    from ftsafe.scopes.garbage import gc_paused as gc_paused
-    from ftsafe.scopes.per_thread import per_thread as per_thread
-    from ftsafe.scopes.rng import rng as rng
+    from ftsafe.shims.accelerate._scope import accelerator_scope as accelerator_scope
 else:
     __all__ = list(_HOMES)
 

@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from ftsafe.core.registry import Registry
-from ftsafe.core.selection import resolve
+from ftsafe._patching.registry import Registry
+from ftsafe._patching.selection import resolve
 from ftsafe.shims import SHIMS, load_apply
 
 TYPE_CHECKING = False  # see ftsafe.auto
 if TYPE_CHECKING:
-    from ftsafe.core.status import ShimStatus
+    from ftsafe._patching.status import ShimStatus
 
 Names = str | Iterable[str] | None
 

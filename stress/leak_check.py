@@ -14,7 +14,7 @@ from typing import Any
 
 import pytest
 
-from ftsafe.core.patch import Function, Patch
+from ftsafe._patching.patch import Function, Patch
 from ftsafe.stress.watch import Snapshot
 
 

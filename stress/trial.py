@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ftsafe.core.scope import layers
+from ftsafe._sync import request
 
 Job = Callable[[], object]
 Block = Callable[[], AbstractContextManager[Any]]
@@ -221,7 +221,7 @@ class Trial:
                 self.skipped = str(skipped)
 
         thread = threading.Thread(target=run, daemon=True)
-        with layers.seeing(()):
+        with request.seeing(()):
             thread.start()
         return thread
 

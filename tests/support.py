@@ -10,12 +10,17 @@ import time
 from concurrent.futures import Future
 from pathlib import Path
 
-from ftsafe.core.scope import layers
+from ftsafe._sync import request
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 LIMIT = 30
 """Seconds to wait for something that must happen."""
+SHARING_SHIMS = [
+    *("tokenizers", "transformers.chat_template", "accelerate.offload_hooks", "accelerate.offload_index"),
+    *(f"transformers.shared_{name}" for name in ("tokenizer", "model", "pipeline")),
+    *("peft.shared_model", "peft.adapter_blocks", "diffusers.shared_model", "diffusers.shared_pipeline"),
+]
 
 
 def spawn(function, *args, **kwargs):
@@ -28,7 +33,7 @@ def spawn(function, *args, **kwargs):
         except BaseException as error:
             future.set_exception(error)
 
-    with layers.seeing(()):
+    with request.seeing(()):
         threading.Thread(target=run, daemon=True).start()
     return future
 

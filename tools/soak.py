@@ -32,8 +32,8 @@ from torch import nn
 from transformers import AutoTokenizer, LlamaForCausalLM
 
 import ftsafe
-from ftsafe.core import fork, object_locks
-from ftsafe.core.scope import layers
+from ftsafe._process import fork, object_locks
+from ftsafe._sync import request
 from ftsafe.stress.models import tiny_llama, token_ids
 from ftsafe.stress.trial import identical
 
@@ -147,7 +147,7 @@ def gauges():
         "MiB": psutil.Process().memory_info().rss >> 20,
         "threads": psutil.Process().num_threads(),
         "locks": len(fork.ForkAware.living) + len(object_locks._gates),
-        "open scopes": len(layers._open_layers),
+        "open scopes": len(request._open_layers),
     }
 
 

@@ -19,8 +19,8 @@ RELEASES = [
     *(f"accelerate=={number}" for number in ("1.1.0", "1.16.0")),
 ]
 SURVEY = (
-    "import ftsafe.auto, json; from ftsafe.shims.survey import surveyed_status; "
-    "print(json.dumps([shim[:3] for shim in surveyed_status().values()]))"
+    "import ftsafe.auto, json; from ftsafe.diagnose.shim_status import status_after_imports; "
+    "print(json.dumps([shim[:3] for shim in status_after_imports().values()]))"
 )
 
 

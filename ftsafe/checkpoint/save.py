@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ftsafe._sizes import parse_count, parse_size
 from ftsafe.checkpoint.shards import ShardOptions, ShardWriter
 from ftsafe.checkpoint.source import entries_of
 from ftsafe.checkpoint.staging import INDEX, publish, staging_in
-from ftsafe.core.sizes import parse_count, parse_size
 
 _MOST_WORKERS_BY_DEFAULT = 4  # each may hold a shard in memory
 

@@ -5,7 +5,7 @@ import warnings
 
 import ftsafe
 from ftsafe.cli import UsageError
-from ftsafe.shims.survey import surveyed_status
+from ftsafe.diagnose.shim_status import status_after_imports
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def execute(arguments: argparse.Namespace) -> int:
     except ValueError as error:
         raise UsageError(str(error)) from None
     with warnings.catch_warnings(action="ignore"):
-        statuses = ftsafe.status() if arguments.no_import else surveyed_status()
+        statuses = ftsafe.status() if arguments.no_import else status_after_imports()
     width = max(map(len, statuses))
     for name, shim in sorted(statuses.items()):
         print(f"{name:{width}}  {shim.state:10}  {shim.hazard}")

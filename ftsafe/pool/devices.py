@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 
-from ftsafe.core.sizes import parse_count, parse_size
+from ftsafe._sizes import parse_count, parse_size
 
 if TYPE_CHECKING:
     from ftsafe.pool.task import Task

@@ -12,8 +12,9 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ftsafe.core.scope.handoff import inherited
-from ftsafe.core.sizes import parse_count, parse_size
+from ftsafe._devices.oom import in_flight_counters
+from ftsafe._overrides.propagation import inherited
+from ftsafe._sizes import parse_count, parse_size
 from ftsafe.pool.devices import Device, DeviceStats, Lane, byte_limits, matching, worker_counts
 from ftsafe.pool.janitor import Janitor
 from ftsafe.pool.modes import current_modes
@@ -170,7 +171,7 @@ class _Placement(Executor):
             self._pool._scheduler.wait(self._lane.devices, None)
 
 
-def bytes_in_flight(name: str | None) -> dict[str, int]:
+def _bytes_in_flight(name: str | None) -> dict[str, int]:
     """Return the bytes of each worker's task, by thread name, and those still "queued", over all open pools.
 
     Only those on the named device, if some pool has it. If none has, any worker may be the one that uses it.
@@ -181,6 +182,9 @@ def bytes_in_flight(name: str | None) -> dict[str, int]:
         running = {worker.name: task.nbytes for worker in device.workers if (task := worker.task) is not None}
         shares.update(running, queued=device.bytes_in_flight - sum(running.values()))
     return dict(+shares)
+
+
+in_flight_counters.append(_bytes_in_flight)
 
 
 def _bytes_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:

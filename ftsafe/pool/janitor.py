@@ -8,9 +8,9 @@ from _thread import RLock, allocate_lock
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ftsafe.core.fork import ForkAware
+from ftsafe._devices import copy_gate
+from ftsafe._process.fork import ForkAware
 from ftsafe.pool.scheduler import Scheduler
-from ftsafe.scopes import device_gate
 
 
 class Janitor(ForkAware):
@@ -26,7 +26,7 @@ class Janitor(ForkAware):
         self._counting = allocate_lock()
         self._passing = RLock()
         for device_type in self._tasks_since_pass:
-            device_gate.gate_copies(device_type)
+            copy_gate.gate_copies(device_type)
 
     def task_ended(self, device_type: str) -> None:
         if device_type in self._tasks_since_pass:
@@ -57,7 +57,7 @@ class Janitor(ForkAware):
         try:
             tasks = self._tasks_since_pass[device_type]
             may_pass = tasks >= self._every and not self._pauses and not self._scheduler.fault
-            if may_pass and device_gate.try_empty_cache(device_type):
+            if may_pass and copy_gate.try_empty_cache(device_type):
                 with self._counting:
                     self._tasks_since_pass[device_type] -= tasks
                 for device in devices:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ftsafe.core.fork import LeafLock
+from ftsafe._process.fork import LeafLock
 
 
 class SpecialModes(NamedTuple):

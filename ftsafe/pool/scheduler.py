@@ -19,7 +19,7 @@ from functools import wraps
 from threading import Condition
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from ftsafe.core.fork import ForkAware
+from ftsafe._process.fork import ForkAware
 from ftsafe.pool.devices import Device, DeviceStats, Lane
 from ftsafe.pool.task import NAP, Task, refuse_own_worker, this_thread
 

@@ -16,12 +16,12 @@ from threading import local
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ftsafe.core.scope.layers import Layer
+    from ftsafe._sync.request import Block
     from ftsafe.pool.devices import Device, Lane
     from ftsafe.pool.modes import Modes
     from ftsafe.pool.scheduler import Scheduler
 
-    Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any], Modes, tuple[Layer, ...], Any]
+    Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any], Modes, tuple[Block, ...], Any]
 
 NAP = 0.05
 """The longest that a thread sleeps at a time in the pool, in seconds.

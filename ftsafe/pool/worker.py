@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ftsafe.core.scope import layers
+from ftsafe._devices.oom import annotate
+from ftsafe._sync import request
 from ftsafe.pool.devices import Device
 from ftsafe.pool.janitor import Janitor
 from ftsafe.pool.modes import fix_intra_op_threads, under_modes
@@ -46,7 +47,7 @@ class Worker:
     def start(self, intra_op_threads: int | None, warmup: Callable[[Any], object] | None) -> None:
         # A daemon, so that the pool stays usable until the last other thread ends. An exit handler then drains it.
         thread = threading.Thread(target=self._live, args=(intra_op_threads, warmup), name=self.name, daemon=True)
-        with layers.seeing(()):
+        with request.seeing(()):
             thread.start()
         self.thread = thread
 
@@ -124,7 +125,7 @@ class Worker:
         if after is not None:
             self._wait_for(after)
         if scopes or (modes is not True and modes is not False):
-            with under_modes(modes), layers.seeing(scopes):
+            with under_modes(modes), request.seeing(scopes):
                 return function(*args, **kwargs)
         _set_grad_enabled(modes)
         return function(*args, **kwargs)
@@ -166,8 +167,6 @@ def _message(error: BaseException | None) -> str:
 def _explain_if_out_of_memory(error: BaseException) -> None:
     if isinstance(error, MemoryError) or "memory" in _message(error):
         try:
-            from ftsafe.diagnose.oom import annotate
-
             annotate(error)
         except Exception:  # memory is short, and the task's own error matters more
             logger.debug("could not explain an out-of-memory error", exc_info=True)

@@ -1,26 +1,16 @@
 """The shims: what goes wrong upstream, and the few lines that mend it.
 
-The shim `library.hazard` has a record in `catalogue/` and a module `library/hazard.py` whose
+The shim `library.hazard` has a record in `library/__init__.py` and a module `library/hazard.py` whose
 `apply(module, patch)` runs once for each of its target modules. Only the records load with
 `import ftsafe.auto`; a shim's module loads when its target does.
 """
 
 from importlib import import_module
 
-from ftsafe.core.shim import Apply, Shim
-from ftsafe.shims.catalogue import audited, devices, environment, loading, memory, sharing, torch_state, tracing
+from ftsafe._patching.shim import Apply, Shim
 
-TOPICS: dict[str, tuple[Shim, ...]] = {
-    "Environment": environment.SHIMS,
-    "Devices": devices.SHIMS,
-    "Loading": loading.SHIMS,
-    "Sharing": sharing.SHIMS,
-    "torch's global state": torch_state.SHIMS,
-    "Tracing and compiling": tracing.SHIMS,
-    "Memory": memory.SHIMS,
-    "Particular models and helpers": audited.SHIMS,
-}
-SHIMS = tuple(shim for shims in TOPICS.values() for shim in shims)
+_LIBRARIES = ("accelerate", "torch", "transformers", "tokenizers", "peft", "diffusers", "triton", "tqdm")
+SHIMS: tuple[Shim, ...] = tuple(shim for name in _LIBRARIES for shim in import_module(f"{__name__}.{name}").SHIMS)
 
 
 def load_apply(shim: Shim) -> Apply:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from itertools import combinations, islice
 
-from ftsafe.core.fork import after_fork
+from ftsafe._process.fork import after_fork
 from ftsafe.stress.explorer import search, tokens
 from ftsafe.stress.explorer.execution import here
 from ftsafe.stress.explorer.findings import BLIND_SPOT, Exploration, failure_of

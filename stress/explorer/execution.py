@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from ftsafe.core.scope import layers
+from ftsafe._sync import request
 from ftsafe.stress.explorer.actor import Actor, stack_from
 from ftsafe.stress.explorer.places import Place
 from ftsafe.stress.explorer.schedule import STOP, Record, Schedule, Turn
@@ -169,7 +169,7 @@ class Execution:
                 self._given.append(self._enrol(thread, name, number))
             for thread in workers:
                 self._enrol(thread, "started by setup", len(self._actors))
-            with layers.seeing(()):
+            with request.seeing(()):
                 for actor in self._given:
                     actor.thread.start()
             self._wait_until(lambda: all(actor.is_ready for actor in self._given) and self._is_still())

@@ -8,20 +8,20 @@ pytestmark = pytest.mark.every_stack
 
 
 @pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="only free-threaded objects have locks")
-@pytest.mark.parametrize("table", ["layers._open_layers", "ForkAware.living"])
+@pytest.mark.parametrize("table", ["request._open_layers", "ForkAware.living"])
 def test_a_child_does_not_wait_for_the_lock_inside_one_of_our_tables(table):
     run_program(f"""
         import ctypes, os, signal, threading
         os.register_at_fork(after_in_child=lambda: signal.alarm(10))
-        from ftsafe.core.fork import ForkAware, LeafLock
-        from ftsafe.core.scope import layers
-        from ftsafe.core.scope.thread_scope import ThreadScope
+        from ftsafe._process.fork import ForkAware, LeafLock
+        from ftsafe._sync import request
+        from ftsafe._overrides.overrides import Overrides
 
         def use_both():
-            with ThreadScope({{"key": 1}}), LeafLock():
-                return layers.lookup("key")
+            with Overrides({{"key": 1}}), LeafLock():
+                return request.lookup("key")
 
-        with ThreadScope():
+        with Overrides():
             # Contended tables have been read by several threads, and are read without their lock from then on.
             reader = threading.Thread(target=lambda: [key in {table} for key in {table}])
             reader.start()
@@ -38,7 +38,7 @@ def test_a_child_does_not_wait_for_the_lock_inside_one_of_our_tables(table):
 def test_a_fork_waits_for_a_store_to_a_class():
     run_program("""
         import os, threading
-        from ftsafe.core.patch import Patch
+        from ftsafe._patching.patch import Patch
 
         storing, forking = threading.Event(), threading.Event()
         os.register_at_fork(before=forking.set)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ftsafe.core.gate import Gate, UpgradeError
+from ftsafe._sync.gate import Gate, UpgradeError
 from support import LIMIT, elsewhere, spawn, wait_until
 
 pytestmark = pytest.mark.every_stack

@@ -7,8 +7,8 @@ from unittest import mock
 
 import pytest
 
-from ftsafe.core.errors import ShimError
-from ftsafe.core.patch import Patch, expect
+from ftsafe._errors import ShimError
+from ftsafe._patching.patch import Patch, expect
 
 pytestmark = pytest.mark.every_stack
 
@@ -24,7 +24,7 @@ def tagged(tag):
 def test_reroute_reaches_aliases_and_keeps_identity_signature_and_source():
     alias, code, signature, source = greet, greet.__code__, inspect.signature(greet), inspect.getsource(greet)
     patch = Patch()
-    patch.reroute(SimpleNamespace(greet=greet), "greet", tagged("a"))
+    patch.redirect(SimpleNamespace(greet=greet), "greet", tagged("a"))
     assert alias("you") == "a(hello you!)"
     assert (inspect.signature(greet), inspect.getsource(greet)) == (signature, source)
     assert pickle.loads(pickle.dumps(greet)) is greet
@@ -50,13 +50,13 @@ def test_reroute_context_reaches_a_function_decorated_earlier():
         yield
 
     patch = Patch()
-    patch.reroute_context(SimpleNamespace(block=block), "block", lambda stock: replacement)
+    patch.redirect_context(SimpleNamespace(block=block), "block", lambda stock: replacement)
     assert decorated() == "shimmed"
     patch.undo()
     assert decorated() == "stock"
 
 
-@pytest.mark.parametrize("how", ["wrap", "reroute"])
+@pytest.mark.parametrize("how", ["wrap", "redirect"])
 @pytest.mark.parametrize("order", list(itertools.permutations("abc")))
 def test_stacked_patches_come_off_in_any_order(how, order):
     class Owner:
@@ -94,4 +94,4 @@ def test_a_missing_or_changed_target_is_named():
     with pytest.raises(ShimError, match="no longer uses environ"):
         expect(owner, "greet", "environ")
     with pytest.raises(ShimError, match="no longer a @contextmanager"):
-        Patch().reroute_context(owner, "greet", tagged("a"))
+        Patch().redirect_context(owner, "greet", tagged("a"))

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from ftsafe.core.errors import NotNeeded, ShimError
-from ftsafe.core.registry import Registry
-from ftsafe.core.selection import resolve
-from ftsafe.core.shim import Shim
+from ftsafe._errors import NotNeeded, ShimError
+from ftsafe._patching.registry import Registry
+from ftsafe._patching.selection import resolve
+from ftsafe._patching.shim import Shim
 from support import LIMIT, elsewhere, spawn
 
 pytestmark = pytest.mark.every_stack
@@ -19,7 +19,7 @@ SOURCE = "def answer(): return 'stock'\n"
 
 
 def mend(module, patch):
-    patch.reroute(module, "answer", lambda stock: lambda: "mended")
+    patch.redirect(module, "answer", lambda stock: lambda: "mended")
 
 
 @pytest.fixture

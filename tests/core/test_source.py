@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from ftsafe.core.scope.source import verified_tree
+from ftsafe._patching.source import verified_tree
 
 pytestmark = pytest.mark.every_stack
 

@@ -13,11 +13,11 @@ from unittest import mock
 import pytest
 
 import ftsafe
-from ftsafe.core.errors import ShimError
-from ftsafe.core.patch import Patch
-from ftsafe.core.scope import layers
-from ftsafe.core.scope.confine import confine
-from ftsafe.core.scope.thread_scope import ThreadScope
+from ftsafe._errors import ShimError
+from ftsafe._overrides.overrides import Overrides
+from ftsafe._overrides.request_local import make_request_local
+from ftsafe._patching.patch import Patch
+from ftsafe._sync import request
 from support import LIMIT, elsewhere, spawn
 
 pytestmark = pytest.mark.every_stack
@@ -77,15 +77,15 @@ LIBRARY = """
 def patch():
     yield (patch := Patch())
     patch.undo()
-    assert not layers.current()
+    assert not request.current()
 
 
 @pytest.fixture
 def library(write_module, patch):
     module = import_module(write_module(LIBRARY))
-    confine(patch, module, "tagged", "build")
-    confine(patch, module, "verbose", "VERBOSE")
-    confine(patch, module, "replaced", "setattr")
+    make_request_local(patch, module, "tagged", "build")
+    make_request_local(patch, module, "verbose", "VERBOSE")
+    make_request_local(patch, module, "replaced", "setattr")
     module.build = lambda *_: module.Layer().build()
     return module
 
@@ -204,7 +204,7 @@ def test_without_trusted_source_users_take_turns_and_status_says_so(library, pat
 
 def test_a_switch_that_no_longer_names_its_target_is_refused(library):
     with pytest.raises(ShimError, match="no longer uses register_parameter"):
-        confine(Patch(), library, "tagged", "register_parameter")
+        make_request_local(Patch(), library, "tagged", "register_parameter")
 
 
 def in_a_thread(function):
@@ -236,9 +236,9 @@ def test_work_handed_off_sees_the_block_and_the_same_workers_forget_it(library):
 
 def test_a_lock_is_lent_only_by_carry_or_to_a_librarys_own_threads():
     def look():
-        return layers.lookup("lock")
+        return request.lookup("lock")
 
-    with ThreadScope({"lock": "held"}, is_lock=True), ThreadPoolExecutor(1) as pool:
+    with Overrides({"lock": "held"}, is_lock=True), ThreadPoolExecutor(1) as pool:
         assert (in_a_thread(look), pool.submit(look).result()) == (None, None)
         assert elsewhere(ftsafe.carry(look)) == "held"
         assert eval("pool.submit(look).result()", {"__name__": "transformers.loader", "pool": pool, "look": look})

@@ -1,4 +1,4 @@
-"""`ftsafe doctor`. The libraries here are stand-ins, on an interpreter that sees nothing else."""
+"""`ftsafe doctor`. The libraries here are proxys, on an interpreter that sees nothing else."""
 
 import json
 import shutil

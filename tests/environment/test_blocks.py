@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ftsafe
-from ftsafe.core.environment import turns
+from ftsafe._overrides.environment_blocks import turns
 from support import LIMIT, elsewhere, spawn, wait_until
 
 pytestmark = [pytest.mark.every_stack, pytest.mark.usefixtures("shims")]

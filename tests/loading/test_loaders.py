@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM, LlamaForCausalLM
 
 import ftsafe
-from ftsafe.core.scope import layers
+from ftsafe._sync import request
 from ftsafe.stress.models import tiny_llama, token_ids
 from ftsafe.stress.trial import identical
 from support import CHECKOUT, LIMIT, elsewhere, run_program, run_python, spawn
@@ -144,7 +144,7 @@ def test_a_load_that_fails_raises_upstreams_error_and_leaves_no_scope(folder, lo
         before = snapshot()
         with pytest.raises(stock.type) as shimmed:
             load(folder)
-        assert (str(shimmed.value), snapshot(), layers.current()) == (str(stock.value), before, ())
+        assert (str(shimmed.value), snapshot(), request.current()) == (str(stock.value), before, ())
 
 
 def test_a_bystander_compiles_while_another_thread_is_inside_a_loaders_scopes(shims):
@@ -167,10 +167,10 @@ def test_a_bystander_compiles_while_another_thread_is_inside_a_loaders_scopes(sh
 def test_a_library_imported_during_a_load_keeps_the_real_initialisers():
     run_program("""
         import threading, torch, ftsafe.auto
-        from ftsafe.core.scope.thread_scope import ThreadScope
+        from ftsafe._overrides.overrides import Overrides
 
         real = torch.nn.init.normal_
-        with ThreadScope() as scope:
+        with Overrides() as scope:
             scope.override(torch.nn.init, "normal_", print)
             from transformers import modeling_utils
         assert getattr(modeling_utils, "init", modeling_utils).TORCH_INIT_FUNCTIONS["normal_"] is real

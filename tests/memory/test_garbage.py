@@ -5,7 +5,7 @@ import weakref
 import pytest
 
 import ftsafe
-from ftsafe.scopes import garbage
+from ftsafe._process import garbage
 from support import LIMIT, elsewhere, run_program, spawn, wait_until
 
 pytestmark = pytest.mark.every_stack

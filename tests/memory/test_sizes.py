@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ftsafe.core.sizes import format_size, parse_size
+from ftsafe._sizes import format_size, parse_size
 
 
 @pytest.mark.parametrize(

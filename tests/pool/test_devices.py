@@ -1,4 +1,4 @@
-"""Accelerators, played by a stand-in for `torch.xpu` whose work finishes when the test says so."""
+"""Accelerators, played by a proxy for `torch.xpu` whose work finishes when the test says so."""
 
 import logging
 import threading
@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ftsafe
-from ftsafe.scopes import device_gate
+from ftsafe._devices import copy_gate
 from support import LIMIT, spawn, wait_until
 
 pytestmark = pytest.mark.every_stack
@@ -47,7 +47,7 @@ def backend(monkeypatch):
     backend = Backend()
     monkeypatch.setattr(torch, "xpu", backend)
     monkeypatch.setattr(torch, "get_device_module", lambda _: backend)
-    monkeypatch.setattr(device_gate, "gate_copies", lambda _: None)  # its kernel could never be removed
+    monkeypatch.setattr(copy_gate, "gate_copies", lambda _: None)  # its kernel could never be removed
     return backend
 
 
@@ -119,7 +119,7 @@ def test_the_janitor_passes_every_n_tasks_and_not_while_paused(backend):
 
 def test_a_skipped_pass_is_tried_again_after_the_next_task(backend, monkeypatch):
     answers = [False, True]
-    monkeypatch.setattr(device_gate, "try_empty_cache", lambda _: answers.pop(0))
+    monkeypatch.setattr(copy_gate, "try_empty_cache", lambda _: answers.pop(0))
     with ftsafe.DevicePool({"xpu:0": 1}, empty_cache_every=3) as pool:
         run(pool, 5)
         assert answers == [] and pool.stats()["xpu:0"].cache_passes == 1

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import ftsafe
-from ftsafe.core.scope import layers
-from ftsafe.core.scope.thread_scope import ThreadScope
+from ftsafe._overrides.overrides import Overrides
+from ftsafe._sync import request
 from support import LIMIT, spawn, wait_until
 
 pytestmark = pytest.mark.every_stack
@@ -126,11 +126,11 @@ def test_a_task_has_its_submitters_modes_and_the_next_does_not(make_pool, hold, 
 
 
 def test_a_task_sees_its_submitters_scopes_but_not_its_locks_or_the_pool_makers(make_pool):
-    with ThreadScope({"maker": 1}):
+    with Overrides({"maker": 1}):
         pool = make_pool()
-        assert spawn(lambda: pool.submit(layers.lookup, "maker").result()).result(LIMIT) is None
-    with ThreadScope({"scope": 1}), ThreadScope({"lock": 1}, is_lock=True):
-        assert list(pool.map(layers.lookup, ["scope", "lock"])) == [1, None]
+        assert spawn(lambda: pool.submit(request.lookup, "maker").result()).result(LIMIT) is None
+    with Overrides({"scope": 1}), Overrides({"lock": 1}, is_lock=True):
+        assert list(pool.map(request.lookup, ["scope", "lock"])) == [1, None]
 
 
 def test_a_task_waits_for_its_event(make_pool):

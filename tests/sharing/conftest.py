@@ -4,15 +4,14 @@ from contextlib import contextmanager
 import pytest
 
 import ftsafe
-from ftsafe.scopes.models.turnstile import turnstile
-from ftsafe.shims.catalogue.sharing import SHIMS
-from support import LIMIT, spawn, wait_until
+from ftsafe._models.turnstile import turnstile
+from support import LIMIT, SHARING_SHIMS, spawn, wait_until
 
 
 @pytest.fixture
 def gated():
     """The sharing shims on, for one test, which must leave nobody inside a model."""
-    with ftsafe.patched(only=[shim.name for shim in SHIMS]):
+    with ftsafe.patched(only=SHARING_SHIMS):
         yield
     wait_until(lambda: not turnstile._inside and not turnstile.waiting)
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import ftsafe
-from ftsafe.scopes.models.turnstile import turnstile
+from ftsafe._models.turnstile import turnstile
 from ftsafe.stress.models import tiny_llama, tiny_unet, token_ids
 from ftsafe.stress.scenarios._sharing import diffusion_pipeline, tiny_lora
 from support import LIMIT, elsewhere, spawn

@@ -9,14 +9,14 @@ import transformers
 from torch import nn
 
 import ftsafe
-from ftsafe.scopes.models.turnstile import turnstile
-from ftsafe.shims.catalogue.sharing import SHIMS
+from ftsafe._models.turnstile import turnstile
 from ftsafe.stress.models import tiny_llama, token_ids
 from ftsafe.stress.scenarios._sharing import rope_llama
+from support import SHARING_SHIMS
 
 pytestmark = pytest.mark.every_stack
 IDS = token_ids(0)
-NAMES = [shim.name for shim in SHIMS]
+NAMES = SHARING_SHIMS
 
 
 def logits(model):

@@ -14,7 +14,7 @@ from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
 import ftsafe
-from ftsafe.scopes.models import calls, turnstile
+from ftsafe._models import calls, turnstile
 from ftsafe.stress.models import llama_config, tiny_llama, tiny_unet, token_ids
 from ftsafe.stress.scenarios._sharing import diffusion_pipeline, draw, rope_llama, tiny_lora, word_tokenizer
 from support import LIMIT, elsewhere

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ftsafe import FtsafeWarning
-from ftsafe.scopes.models import turnstile as module
-from ftsafe.scopes.models.turnstile import Claim, Needs, Turnstile
+from ftsafe._models import turnstile as module
+from ftsafe._models.turnstile import Claim, Needs, Turnstile
 from support import LIMIT, spawn, wait_until
 
 

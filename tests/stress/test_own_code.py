@@ -9,11 +9,11 @@ from types import ModuleType, SimpleNamespace
 import pytest
 
 import ftsafe
-from ftsafe.core import registry
-from ftsafe.core.gate import Gate
-from ftsafe.core.scope import layers
-from ftsafe.core.scope.thread_scope import ThreadScope
-from ftsafe.core.shim import Shim
+from ftsafe._overrides.overrides import Overrides
+from ftsafe._patching import registry
+from ftsafe._patching.shim import Shim
+from ftsafe._sync import request
+from ftsafe._sync.gate import Gate
 from ftsafe.stress import explore
 
 
@@ -73,7 +73,7 @@ def scope_users():
 
     def owner(library):
         mine = object()
-        with ThreadScope() as scope:
+        with Overrides() as scope:
             scope.override(library, "answer", lambda: mine)
             assert library.answer() is mine, "the owner lost its override"
         assert library.answer() == "stock", "a thread outside any block saw an override"
@@ -86,7 +86,7 @@ def test_scopes_keep_overrides_apart_and_leave_nothing_behind():
 
 
 def test_scopes_that_share_one_stack_are_caught(monkeypatch):
-    monkeypatch.setattr(layers, "_thread", SimpleNamespace(stack=()))
+    monkeypatch.setattr(request, "_thread", SimpleNamespace(stack=()))
     assert isinstance(scope_users()(schedules=2000).failure.error, AssertionError)
 
 

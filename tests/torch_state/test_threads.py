@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import TrainingArguments
 
 import ftsafe
-from ftsafe.core import object_locks, settings
+from ftsafe._sync import object_locks, settings
 from support import LIMIT, elsewhere, run_program, spawn
 
 pytestmark = pytest.mark.every_stack

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from ftsafe.core.import_hook import exists
+from ftsafe._patching.import_hook import exists
 
 TIME_LIMIT = 180
 _SMALL_EXTENSIONS = (
@@ -96,7 +96,7 @@ def _import_watching_the_gil(name: str, report: Report) -> bool:
 
 def _survey_shims(report: Report) -> None:
     import ftsafe
-    from ftsafe.shims.survey import surveyed_status
+    from ftsafe.diagnose.shim_status import status_after_imports
 
     ftsafe.install()
     for name in ("torch", "accelerate", "transformers", "peft", "diffusers"):
@@ -107,7 +107,7 @@ def _survey_shims(report: Report) -> None:
             except Exception as error:
                 report({"broken": name, "error": " ".join(f"{type(error).__name__}: {error}".split())})
     report({"importing": "the shims' targets"})
-    report({"shims": [status._asdict() for status in surveyed_status().values()], "gil_enabled": _gil_is_on()})
+    report({"shims": [status._asdict() for status in status_after_imports().values()], "gil_enabled": _gil_is_on()})
 
 
 def _gil_is_on() -> bool:

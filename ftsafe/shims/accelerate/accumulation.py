@@ -10,9 +10,9 @@ from types import ModuleType
 from typing import Any
 from weakref import ref
 
-from ftsafe.core.errors import FtsafeWarning
-from ftsafe.core.patch import Function, Patch, expect
-from ftsafe.core.scope.stand_ins import uncovered
+from ftsafe._errors import FtsafeWarning
+from ftsafe._overrides.proxies import unproxied
+from ftsafe._patching.patch import Function, Patch, expect
 
 
 class _Watch:
@@ -23,7 +23,7 @@ class _Watch:
     def watching(self, stock: Function) -> Function:
         def do_sync(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
             state = accelerator.gradient_state
-            if not self._has_warned and vars(state) is uncovered(vars(type(state)).get("_shared_state")):
+            if not self._has_warned and vars(state) is unproxied(vars(type(state)).get("_shared_state")):
                 self._note(accelerator)
             return stock(accelerator, *args, **kwargs)
 

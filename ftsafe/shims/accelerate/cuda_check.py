@@ -6,9 +6,9 @@ uninitialised. The check for MLU devices has the same shape.
 
 from types import ModuleType
 
-from ftsafe.core.errors import NotNeeded
-from ftsafe.core.patch import Patch, mentions
-from ftsafe.shims.environment_blocks import keep_writes_private
+from ftsafe._errors import NotNeeded
+from ftsafe._patching.patch import Patch, mentions
+from ftsafe.shims._environment import keep_writes_private
 
 _CUDA_SWITCH = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _MLU_SWITCH = "PYTORCH_CNDEV_BASED_MLU_CHECK"

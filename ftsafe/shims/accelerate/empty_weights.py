@@ -2,9 +2,9 @@
 
 from types import ModuleType
 
-from ftsafe.core.patch import Patch
-from ftsafe.shims.loading import confine_empty_weights
+from ftsafe._patching.patch import Patch
+from ftsafe.shims._loading import make_empty_weights_local
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    confine_empty_weights(patch, module, "init_on_device")
+    make_empty_weights_local(patch, module, "init_on_device")

@@ -3,16 +3,16 @@
 from contextlib import AbstractContextManager
 from types import ModuleType
 
-from ftsafe.core.environment import changed
-from ftsafe.core.patch import Function, Patch, expect
-from ftsafe.core.scope.private_environment import is_private
-from ftsafe.shims.environment_blocks import share_patch_environment
+from ftsafe._overrides.environment_blocks import changed
+from ftsafe._overrides.private_environment import is_private
+from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe.shims._environment import share_patch_environment
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
     share_patch_environment(patch, module)
     expect(module, "clear_environment", "environ", "clear")
-    patch.reroute_context(module, "clear_environment", _in_turns)
+    patch.redirect_context(module, "clear_environment", _in_turns)
 
 
 def _in_turns(stock: Function) -> Function:

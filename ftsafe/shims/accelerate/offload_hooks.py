@@ -11,9 +11,9 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.patch import Function, Patch, expect
-from ftsafe.scopes.models.calls import alone_in, stays_eager, through_gate
-from ftsafe.scopes.models.doors import follow_handoffs
+from ftsafe._models.calls import alone_in, stays_eager, through_gate
+from ftsafe._models.interceptors import keep_propagating
+from ftsafe._patching.patch import Function, Patch, expect
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
@@ -64,5 +64,5 @@ def _gate_forwards(module: ModuleType, patch: Patch) -> None:
 
         return add_hook_with_gate
 
-    follow_handoffs(until=patch.on_undo)
-    patch.reroute(module, "add_hook_to_module", with_gate)
+    keep_propagating(until=patch.on_undo)
+    patch.redirect(module, "add_hook_to_module", with_gate)

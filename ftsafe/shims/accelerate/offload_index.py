@@ -12,8 +12,8 @@ from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.gate import Gate
-from ftsafe.core.patch import Function, Patch, expect
+from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe._sync.gate import Gate
 
 _INDEX = "index.json"
 _writers = Gate()
@@ -21,7 +21,7 @@ _writers = Gate()
 
 def apply(module: ModuleType, patch: Patch) -> None:
     expect(module, "save_offload_index", _INDEX)
-    patch.reroute(module, "save_offload_index", _atomic)
+    patch.redirect(module, "save_offload_index", _atomic)
 
 
 def _atomic(save: Function) -> Function:

@@ -7,18 +7,18 @@ in `clear_device_cache`, which `Accelerator.free_memory` and `find_executable_ba
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.patch import Function, Patch, expect
+from ftsafe._patching.patch import Function, Patch, expect
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
     expect(module, "clear_device_cache", "gc", "collect")
-    patch.reroute(module, "clear_device_cache", _really_collecting)
+    patch.redirect(module, "clear_device_cache", _really_collecting)
 
 
 def _really_collecting(original: Function) -> Function:
     def clear_device_cache(garbage_collection: bool = False, *args: Any, **kwargs: Any) -> Any:
         if garbage_collection:
-            from ftsafe.scopes.garbage import collect
+            from ftsafe._process.garbage import collect
 
             collect()
         return original(False, *args, **kwargs)

@@ -3,8 +3,8 @@
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.gate import Gate
-from ftsafe.core.patch import Function, Patch, expect
+from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe._sync.gate import Gate
 
 # One for all three: each builds or reads the others.
 _building = Gate()

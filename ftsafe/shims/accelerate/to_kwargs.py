@@ -2,9 +2,9 @@
 
 from types import ModuleType
 
-from ftsafe.core.errors import NotNeeded
-from ftsafe.core.patch import Patch, mentions
-from ftsafe.shims.environment_blocks import keep_writes_private
+from ftsafe._errors import NotNeeded
+from ftsafe._patching.patch import Patch, mentions
+from ftsafe.shims._environment import keep_writes_private
 
 
 def apply(module: ModuleType, patch: Patch) -> None:

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from ftsafe.core.patch import Function, Patch, expect, mentions
-from ftsafe.core.route import clone, unrouted
-from ftsafe.core.scope.layers import layer_with, lookup
-from ftsafe.core.scope.thread_scope import ThreadScope
-from ftsafe.scopes.eager import unless_compiling
+from ftsafe._overrides.overrides import Overrides
+from ftsafe._patching.patch import Function, Patch, expect, mentions
+from ftsafe._patching.redirect import clone, unredirected
+from ftsafe._sync.request import block_with, lookup
+from ftsafe._torch.eager import unless_compiling
 
 _KEY = "attention backend"
 _REGISTRY = "_AttentionBackendRegistry"
@@ -25,10 +25,10 @@ def apply(module: ModuleType, patch: Patch) -> None:
     patch.wrap(registry, "get_active_backend", _getting_own)
     if "set_active_backend" in mentions(module, "attention_backend"):
         patch.wrap(registry, "set_active_backend", unless_compiling(_setting_own))
-        patch.reroute_context(module, "attention_backend", unless_compiling(_in_a_scope))
+        patch.redirect_context(module, "attention_backend", unless_compiling(_in_a_scope))
     else:
         expect(module, "attention_backend", _REGISTRY, "_active_backend")
-        patch.reroute_context(module, "attention_backend", unless_compiling(_on_a_copy_of_the_registry))
+        patch.redirect_context(module, "attention_backend", unless_compiling(_on_a_copy_of_the_registry))
 
 
 def _getting_own(stock: Function) -> Function:
@@ -41,7 +41,7 @@ def _getting_own(stock: Function) -> Function:
 
 def _setting_own(stock: Function) -> Function:
     def set_active_backend(registry: Any, backend: object) -> None:
-        if (layer := layer_with(_KEY)) is None:
+        if (layer := block_with(_KEY)) is None:
             stock(registry, backend)
         else:
             layer.values[_KEY] = backend
@@ -52,21 +52,21 @@ def _setting_own(stock: Function) -> Function:
 def _in_a_scope(stock: Function) -> Function:
     @contextmanager
     def attention_backend(*args: Any, **kwargs: Any) -> Iterator[None]:
-        with ThreadScope({_KEY: None}), stock(*args, **kwargs):
+        with Overrides({_KEY: None}), stock(*args, **kwargs):
             yield
 
     return attention_backend
 
 
 def _on_a_copy_of_the_registry(stock: Any) -> Function:
-    """For diffusers 0.35, which has no setter. `confine` would put a descriptor there, which dynamo cannot read."""
-    body = unrouted(stock.__wrapped__)
+    """For diffusers 0.35, which has no setter. A proxy there would be a descriptor, which dynamo cannot read."""
+    body = unredirected(stock.__wrapped__)
 
     @contextmanager
     def attention_backend(*args: Any, **kwargs: Any) -> Iterator[None]:
         copy = SimpleNamespace(**vars(body.__globals__[_REGISTRY]))
         block = contextmanager(clone(body, namespace={**body.__globals__, _REGISTRY: copy}))
-        with block(*args, **kwargs), ThreadScope({_KEY: copy._active_backend}):
+        with block(*args, **kwargs), Overrides({_KEY: copy._active_backend}):
             yield
 
     return attention_backend

@@ -2,10 +2,10 @@
 
 from types import ModuleType
 
-from ftsafe.core.patch import Patch, expect
-from ftsafe.shims.loading import with_private_dtype
+from ftsafe._patching.patch import Patch, expect
+from ftsafe.shims._loading import with_private_dtype
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
     expect(module.ModelMixin, "from_pretrained", "set_default_dtype")
-    patch.reroute(module.ModelMixin, "from_pretrained", with_private_dtype())
+    patch.redirect(module.ModelMixin, "from_pretrained", with_private_dtype())

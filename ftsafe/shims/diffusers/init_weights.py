@@ -2,11 +2,11 @@
 
 from types import ModuleType
 
-from ftsafe.core.patch import Patch
-from ftsafe.core.scope.confine import confine
-from ftsafe.shims.loading import clean_init_table
+from ftsafe._overrides.request_local import make_request_local
+from ftsafe._patching.patch import Patch
+from ftsafe.shims._loading import clean_init_table
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
     clean_init_table(module)
-    confine(patch, module, "no_init_weights", "setattr")
+    make_request_local(patch, module, "no_init_weights", "setattr")

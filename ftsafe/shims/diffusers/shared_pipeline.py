@@ -5,8 +5,8 @@ Pipelines that have their own schedulers still run together over the same models
 
 from types import ModuleType
 
-from ftsafe.core.patch import Patch
-from ftsafe.scopes.models.doors import gate_methods
+from ftsafe._models.interceptors import gate_methods
+from ftsafe._patching.patch import Patch
 
 
 def apply(module: ModuleType, patch: Patch) -> None:

@@ -8,14 +8,14 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from ftsafe.core.patch import Function, Patch
-from ftsafe.scopes.models.calls import alone_in
+from ftsafe._models.calls import alone_in
+from ftsafe._patching.patch import Function, Patch
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
     if module.__name__ == "peft.helpers":
         for name in {"rescale_adapter_scale", "disable_input_dtype_casting"} & vars(module).keys():
-            patch.reroute_context(module, name, partial(_alone, name))
+            patch.redirect_context(module, name, partial(_alone, name))
     else:
         owner = module.PeftModel if module.__name__ == "peft.peft_model" else module.PeftMixedModel
         patch.wrap(owner, "disable_adapter", partial(_alone, "disable_adapter"))

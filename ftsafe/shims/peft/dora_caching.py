@@ -3,10 +3,10 @@
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.errors import NotNeeded
-from ftsafe.core.patch import Patch, expect
-from ftsafe.core.scope.layers import layer_with
-from ftsafe.core.scope.thread_scope import ThreadScope
+from ftsafe._errors import NotNeeded
+from ftsafe._overrides.overrides import Overrides
+from ftsafe._patching.patch import Patch, expect
+from ftsafe._sync.request import block_with
 
 _FLAG = "ENABLE_DORA_CACHING"
 
@@ -18,10 +18,10 @@ def apply(module: ModuleType, patch: Patch) -> None:
     stock_exit = module.DoraCaching.__exit__
 
     def __enter__(self: Any) -> None:
-        ThreadScope({(_FLAG, id(self)): True}).__enter__().override(module.dora, _FLAG, self.enabled)
+        Overrides({(_FLAG, id(self)): True}).__enter__().override(module.dora, _FLAG, self.enabled)
 
     def __exit__(self: Any, *exc_info: object) -> None:
-        if (scope := layer_with((_FLAG, id(self)))) is not None:
+        if (scope := block_with((_FLAG, id(self)))) is not None:
             scope.close()
         elif self.prev_value is not None:  # entered before the shim was on
             stock_exit(self, *exc_info)

@@ -2,12 +2,12 @@
 
 from types import ModuleType
 
-from ftsafe.core.patch import Patch
-from ftsafe.core.scope.confine import confine
-from ftsafe.shims.loading import confine_empty_weights
+from ftsafe._overrides.request_local import make_request_local
+from ftsafe._patching.patch import Patch
+from ftsafe.shims._loading import make_empty_weights_local
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    confine_empty_weights(patch, module, "_init_on_device")
+    make_empty_weights_local(patch, module, "_init_on_device")
     if hasattr(module, "_skip_init_on_device"):
-        confine(patch, module, "_skip_init_on_device", "_skip")
+        make_request_local(patch, module, "_skip_init_on_device", "_skip")

@@ -2,9 +2,9 @@
 
 from types import ModuleType
 
-from ftsafe.core.errors import NotNeeded
-from ftsafe.core.patch import Patch
-from ftsafe.shims.environment_blocks import share_patch_environment
+from ftsafe._errors import NotNeeded
+from ftsafe._patching.patch import Patch
+from ftsafe.shims._environment import share_patch_environment
 
 
 def apply(module: ModuleType, patch: Patch) -> None:

@@ -4,9 +4,9 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.errors import NotNeeded
-from ftsafe.core.object_locks import locked
-from ftsafe.core.patch import Function, Patch, mentions
+from ftsafe._errors import NotNeeded
+from ftsafe._patching.patch import Function, Patch, mentions
+from ftsafe._sync.object_locks import locked
 
 
 def apply(module: ModuleType, patch: Patch) -> None:

@@ -5,8 +5,8 @@
 
 from types import ModuleType
 
-from ftsafe.core.patch import Patch
-from ftsafe.scopes.models.doors import gate_models
+from ftsafe._models.interceptors import gate_models
+from ftsafe._patching.patch import Patch
 
 _CLASSES = {"peft.peft_model": "PeftModel", "peft.mixed_model": "PeftMixedModel"}
 

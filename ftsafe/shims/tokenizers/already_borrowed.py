@@ -9,8 +9,8 @@ from functools import wraps
 from types import GetSetDescriptorType, MethodDescriptorType, ModuleType
 from typing import Any
 
-from ftsafe.core.errors import NotNeeded
-from ftsafe.core.patch import Function, Patch
+from ftsafe._errors import NotNeeded
+from ftsafe._patching.patch import Function, Patch
 
 _PATIENCE = 60
 """Bounded, since a callback that changes its own tokenizer would wait for itself."""

@@ -1,0 +1,101 @@
+"""The records of the shims for torch. They load with `import ftsafe.auto`, so nothing else belongs here."""
+
+from ftsafe._patching.shim import Shim
+
+SHIMS: tuple[Shim, ...] = (
+    Shim(
+        "torch.device_copies",
+        ("torch",),
+        "empty_cache() releases device memory while another thread's .to() copy is in flight.",
+        "https://github.com/pytorch/pytorch/issues/196257",
+    ),
+    Shim(
+        "torch.cuda_linalg",
+        ("torch",),
+        "Threads that make the first CUDA linalg call together get 'lazy wrapper should be called at most once'.",
+        "https://github.com/pytorch/pytorch/issues/90613",
+    ),
+    Shim(
+        "torch.autocast_cache",
+        ("torch",),
+        "autocast's weight cache is shared, so a thread gets another's stale, detached or differently typed cast.",
+    ),
+    Shim(
+        "torch.safe_globals",
+        ("torch",),
+        "One thread's safe_globals lets every thread unpickle those classes, and its exit takes them from all.",
+    ),
+    Shim(
+        "torch.parametrize_cache",
+        ("torch.nn.utils.parametrize",),
+        "One thread's parametrize.cached() makes every thread read stale weights.",
+    ),
+    Shim(
+        "torch.hook_ids",
+        ("torch",),
+        "Hooks registered at once, even on different modules, can get one id, so one overwrites another.",
+    ),
+    Shim(
+        "torch.hooks_in_forward",
+        ("torch",),
+        "Adding or removing a hook while another thread runs the module raises, or crashes the process.",
+    ),
+    Shim(
+        "torch.lazy_init",
+        ("torch",),
+        "Two threads that make a lazy module's first call both initialise it.",
+    ),
+    Shim(
+        "torch.module_to",
+        ("torch",),
+        "Two Module.to calls at once corrupt the weights or crash the process.",
+    ),
+    Shim(
+        "torch.backend_flags",
+        ("torch",),
+        "Overlapping sdpa_kernel, cudnn.flags or detect_anomaly blocks get each other's setting and leave it on.",
+    ),
+    Shim(
+        "torch.forward_ad",
+        ("torch",),
+        "Two threads in forward-mode AD count as nested: they raise, or lose their tangents.",
+    ),
+    Shim(
+        "torch.checkpoint_flags",
+        ("torch", "torch.utils.checkpoint"),
+        "One thread's switches for checkpointing and saved tensors apply to every thread.",
+    ),
+    Shim(
+        "torch.first_import",
+        ("importlib",),  # in place before torch itself is imported
+        "Threads that first import parts of torch together get a deadlock error or a half-initialised module.",
+    ),
+    Shim(
+        "torch.fx_trace",
+        ("torch", "torch.fx.experimental.proxy_tensor", "torch._dynamo.convert_frame", "transformers.utils.fx"),
+        "symbolic_trace and make_fx replace Module.__call__ for every thread, which breaks their forwards.",
+    ),
+    Shim(
+        "torch.export",
+        (
+            "torch",
+            "torch.export._trace",
+            "torch._export.serde.serialize",
+            "torch._functorch.aot_autograd",
+            "torch._inductor",
+            "torch.onnx",
+        ),
+        "Exports and loads of exported programs keep their state in globals, and break when they overlap.",
+        "https://github.com/pytorch/pytorch/issues/195099",
+    ),
+    Shim(
+        "torch.jit",
+        ("torch",),
+        "Overlapping jit.trace calls share one module map, and record each other's submodules wrongly.",
+    ),
+    Shim(
+        "torch.compile_on_threads",
+        ("torch._dynamo.eval_frame",),
+        "Where torch was built for another patch release of 3.14t, compiled functions segfault on worker threads.",
+    ),
+)

@@ -8,9 +8,9 @@ from _thread import get_ident
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.fork import ForkAware
-from ftsafe.core.patch import Function, Patch, expect
-from ftsafe.scopes.eager import never_compiled, unless_compiling
+from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe._process.fork import ForkAware
+from ftsafe._torch.eager import never_compiled, unless_compiling
 
 
 class _Ownership(ForkAware):
@@ -55,7 +55,7 @@ def apply(torch: ModuleType, patch: Patch) -> None:
     expect(torch.autocast, "__enter__", "set_autocast_cache_enabled", "_enabled")
     expect(torch.autocast, "__exit__", "clear_autocast_cache", "prev_cache_enabled")
     ownership = _Ownership(torch)
-    # Rerouted, so that TorchScript still finds upstream's source and globals.
+    # Redirected, so that TorchScript still finds upstream's source and globals.
     for name, decorator in [("__exit__", ownership.releasing), ("__enter__", ownership.claiming)]:
-        patch.reroute(torch.autocast, name, unless_compiling(decorator))
+        patch.redirect(torch.autocast, name, unless_compiling(decorator))
         never_compiled(getattr(torch.autocast, name))

@@ -3,10 +3,10 @@
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.block_classes import Block, reroute_block_class
-from ftsafe.core.patch import Patch
-from ftsafe.core.settings import holding
-from ftsafe.shims.settings import take_turns
+from ftsafe._patching.block_classes import Block, redirect_block_class
+from ftsafe._patching.patch import Patch
+from ftsafe._sync.settings import holding
+from ftsafe.shims._settings import take_turns
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:
@@ -25,4 +25,4 @@ def apply(torch: ModuleType, patch: Patch) -> None:
 
         return holding("detect_anomaly", instance.check_nan, make_block)
 
-    reroute_block_class(patch, torch.autograd.detect_anomaly, detect_anomaly)
+    redirect_block_class(patch, torch.autograd.detect_anomaly, detect_anomaly)

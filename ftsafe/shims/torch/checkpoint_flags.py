@@ -2,9 +2,9 @@
 
 from types import ModuleType
 
-from ftsafe.core.patch import Patch
-from ftsafe.core.scope.confine import confine
-from ftsafe.scopes.eager import unless_compiling
+from ftsafe._overrides.request_local import make_request_local
+from ftsafe._patching.patch import Patch
+from ftsafe._torch.eager import unless_compiling
 
 _SWITCHES = [
     ("utils.checkpoint", "set_checkpoint_early_stop", "_enable_checkpoint_early_stop"),
@@ -18,4 +18,4 @@ def apply(module: ModuleType, patch: Patch) -> None:
     owner = module.autograd.graph if module.__name__ == "torch" else module
     for home, switch, flag in _SWITCHES:
         if owner.__name__ == f"torch.{home}":
-            confine(patch, owner, switch, flag, only=unless_compiling)
+            make_request_local(patch, owner, switch, flag, only=unless_compiling)

@@ -8,8 +8,8 @@ import ctypes
 import os
 from types import ModuleType
 
-from ftsafe.core.errors import NotNeeded
-from ftsafe.core.patch import Function, Patch, expect
+from ftsafe._errors import NotNeeded
+from ftsafe._patching.patch import Function, Patch, expect
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:

@@ -7,9 +7,9 @@ dispatch key costs nothing.
 from collections.abc import Callable
 from types import ModuleType
 
-from ftsafe.core.errors import ShimError
-from ftsafe.core.patch import Function, Patch
-from ftsafe.scopes.device_gate import gate_copies, run_alone
+from ftsafe._devices.copy_gate import gate_copies, run_alone
+from ftsafe._errors import ShimError
+from ftsafe._patching.patch import Function, Patch
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:
@@ -23,11 +23,11 @@ def apply(torch: ModuleType, patch: Patch) -> None:
     }
     for device_type in filter(built.get, built):
         gate_copies(device_type)
-        patch.reroute(getattr(torch, device_type), "empty_cache", _alone_on(lambda kind=device_type: kind))  # type: ignore[misc]
+        patch.redirect(getattr(torch, device_type), "empty_cache", _alone_on(lambda kind=device_type: kind))  # type: ignore[misc]
 
     if hasattr(torch.accelerator, "empty_cache"):
         current_type = _alone_on(lambda: getattr(torch.accelerator.current_accelerator(), "type", "cpu"))
-        patch.reroute(torch.accelerator, "empty_cache", current_type)
+        patch.redirect(torch.accelerator, "empty_cache", current_type)
 
     def gate_plug_in(device_type: str) -> None:
         gate_copies(device_type)
@@ -46,7 +46,7 @@ def apply(torch: ModuleType, patch: Patch) -> None:
 
         return register_device_module
 
-    patch.reroute(torch, "_register_device_module", then_gate)
+    patch.redirect(torch, "_register_device_module", then_gate)
     if hasattr(torch, plug_in := torch._C._get_privateuse1_backend_name()):
         gate_plug_in(plug_in)
 

@@ -2,10 +2,10 @@
 
 from types import ModuleType
 
-from ftsafe.core.errors import NotNeeded
-from ftsafe.core.patch import Patch, mentions
-from ftsafe.scopes.eager import unless_compiling
-from ftsafe.shims.torch.tracing_turn import turn
+from ftsafe._errors import NotNeeded
+from ftsafe._patching.patch import Patch, mentions
+from ftsafe._torch.eager import unless_compiling
+from ftsafe.shims.torch._tracing_lock import turn
 
 _ENTRY_POINTS = {
     "torch": [
@@ -25,13 +25,13 @@ def apply(module: ModuleType, patch: Patch) -> None:
     if not found:
         raise NotNeeded(f"{module.__name__} has none of its entry points in this version")
     for owner, name in found:
-        patch.reroute(owner, name, turn.taking)
+        patch.redirect(owner, name, turn.taking)
 
     if module.__name__ == "torch.onnx":
-        patch.reroute(module, "is_in_onnx_export", unless_compiling(turn.hiding))
+        patch.redirect(module, "is_in_onnx_export", unless_compiling(turn.hiding))
     if module.__name__ == "torch" and "_is_compiling_flag" in mentions(module.compiler, "is_compiling"):
         for name in {"is_compiling", "is_exporting"} & set(vars(module.compiler)):  # later versions: per thread
-            patch.reroute(module.compiler, name, turn.hiding)
+            patch.redirect(module.compiler, name, turn.hiding)
 
 
 def _locate(owner: object, path: str) -> tuple[object, str] | None:

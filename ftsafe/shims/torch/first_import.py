@@ -13,9 +13,9 @@ from _thread import _local, get_ident
 from importlib import _bootstrap
 from types import ModuleType
 
-from ftsafe.core.errors import ShimError
-from ftsafe.core.gate import Gate
-from ftsafe.core.patch import Function, Patch, out_of_sight
+from ftsafe._errors import ShimError
+from ftsafe._patching.patch import Function, Patch, out_of_sight
+from ftsafe._sync.gate import Gate
 
 TYPE_CHECKING = False  # see ftsafe.auto
 if TYPE_CHECKING:

@@ -5,15 +5,15 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.block_classes import Block, reroute_block_class
-from ftsafe.core.patch import Function, Patch
-from ftsafe.core.settings import holding
-from ftsafe.scopes.eager import unless_compiling
+from ftsafe._patching.block_classes import Block, redirect_block_class
+from ftsafe._patching.patch import Function, Patch
+from ftsafe._sync.settings import holding
+from ftsafe._torch.eager import unless_compiling
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:
-    reroute_block_class(patch, torch.autograd.forward_ad.dual_level, lambda _, stock: _alone(stock))
-    patch.reroute_context(torch._functorch.eager_transforms, "jvp_increment_nesting", unless_compiling(_jvp_alone))
+    redirect_block_class(patch, torch.autograd.forward_ad.dual_level, lambda _, stock: _alone(stock))
+    patch.redirect_context(torch._functorch.eager_transforms, "jvp_increment_nesting", unless_compiling(_jvp_alone))
 
 
 def _jvp_alone(stock: Function) -> Function:

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ftsafe.core.patch import Function, Patch, expect, mentions
-from ftsafe.core.scope import layers
-from ftsafe.core.scope.thread_scope import ThreadScope
-from ftsafe.scopes.eager import unless_compiling
-from ftsafe.shims.torch.tracing_turn import DYNAMO, turn
+from ftsafe._overrides.overrides import Overrides
+from ftsafe._patching.patch import Function, Patch, expect, mentions
+from ftsafe._sync import request
+from ftsafe._torch.eager import unless_compiling
+from ftsafe.shims.torch._tracing_lock import DYNAMO, turn
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
@@ -34,8 +34,8 @@ def _mend_symbolic_trace(fx: ModuleType, patch: Patch) -> None:
     def confined(stock_trace: Function) -> Function:
         # The turn's holder owns fx's patcher, so for the length of a trace its methods can be replaced.
         def trace(*args: Any, **kwargs: Any) -> Any:
-            with turn.taken(), ThreadScope() as scope:
-                if not layers.lookup(_patch_for_this_thread):
+            with turn.taken(), Overrides() as scope:
+                if not request.lookup(_patch_for_this_thread):
                     scope.values[_patch_for_this_thread] = True
                     scope.override(fx._PatchedFnSetAttr, "patch", _patch_for_this_thread)
                     scope.override(fx._PatchedFnSetAttr, "revert", _revert)
@@ -43,10 +43,10 @@ def _mend_symbolic_trace(fx: ModuleType, patch: Patch) -> None:
 
         return trace
 
-    patch.reroute(fx.Tracer, "trace", confined)
+    patch.redirect(fx.Tracer, "trace", confined)
     if "_is_fx_tracing_flag" in mentions(fx, "is_fx_tracing"):  # later versions keep it per thread
         for name in {"is_fx_tracing", "is_fx_symbolic_tracing"} & set(vars(fx)):
-            patch.reroute(fx, name, unless_compiling(turn.hiding))
+            patch.redirect(fx, name, unless_compiling(turn.hiding))
 
 
 def _patch_for_this_thread(change: Any) -> None:
@@ -54,7 +54,7 @@ def _patch_for_this_thread(change: Any) -> None:
         setattr(change.frame_dict, change.fn_name, change.new_fn)
     elif "scope" not in vars(change):
         # A scope for each patch, so that reverting it for a nested compile really brings the original back.
-        change.scope = ThreadScope().__enter__()
+        change.scope = Overrides().__enter__()
         change.scope.override(change.frame_dict, change.fn_name, change.new_fn)
 
 

@@ -2,8 +2,8 @@
 
 from types import ModuleType
 
-from ftsafe.core.patch import Patch, expect
-from ftsafe.shims.torch.hook_lock import with_hook_lock
+from ftsafe._patching.patch import Patch, expect
+from ftsafe.shims.torch._hook_lock import with_hook_lock
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:

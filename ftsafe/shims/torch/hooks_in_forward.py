@@ -8,12 +8,12 @@ import ast
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ftsafe.core.errors import ShimError
-from ftsafe.core.patch import Function, Patch, python_function
-from ftsafe.core.route import unrouted
-from ftsafe.core.scope.source import SourceUnusable, compile_like, verified_tree
-from ftsafe.scopes.eager import never_compiled
-from ftsafe.shims.torch.hook_lock import hook_lock, with_hook_lock
+from ftsafe._errors import ShimError
+from ftsafe._patching.patch import Function, Patch, python_function
+from ftsafe._patching.redirect import unredirected
+from ftsafe._patching.source import SourceUnusable, compile_like, verified_tree
+from ftsafe._torch.eager import never_compiled
+from ftsafe.shims.torch._hook_lock import hook_lock, with_hook_lock
 
 _WALKERS = ("_call_impl", "_get_backward_hooks", "_get_backward_pre_hooks")
 _KINDS = ("forward_hook", "forward_pre_hook", "backward_hook", "full_backward_hook", "full_backward_pre_hook")
@@ -24,10 +24,10 @@ def apply(torch: ModuleType, patch: Patch) -> None:
     module = torch.nn.modules.module
     vars(module)[_SNAPSHOT] = _snapshot  # it stays: a forward may be running the recompiled code at undo
     for name in _WALKERS:
-        _take_snapshots_in(patch, unrouted(python_function(module.Module, name)))
+        _take_snapshots_in(patch, unredirected(python_function(module.Module, name)))
     for kind in _KINDS:
         patch.wrap(module.Module, f"register_{kind}", with_hook_lock)
-        patch.reroute(module, f"register_module_{kind}", with_hook_lock)
+        patch.redirect(module, f"register_module_{kind}", with_hook_lock)
     patch.wrap(torch.utils.hooks.RemovableHandle, "remove", with_hook_lock)
 
 
@@ -71,7 +71,7 @@ def _take_snapshots_in(patch: Patch, function: FunctionType) -> None:
         walk.value = choice.body
 
     def undo() -> None:
-        if (holder := unrouted(function)).__code__ is mended:
+        if (holder := unredirected(function)).__code__ is mended:
             holder.__code__ = stock
 
     function.__code__ = mended = compile_like(tree, stock)

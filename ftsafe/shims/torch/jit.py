@@ -2,16 +2,16 @@
 
 from types import ModuleType
 
-from ftsafe.core.errors import NotNeeded
-from ftsafe.core.patch import Patch
-from ftsafe.scopes.eager import unless_compiling
-from ftsafe.shims.torch.tracing_turn import turn
+from ftsafe._errors import NotNeeded
+from ftsafe._patching.patch import Patch
+from ftsafe._torch.eager import unless_compiling
+from ftsafe.shims.torch._tracing_lock import turn
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:
     if not hasattr(torch.jit, "trace"):
         raise NotNeeded("this version has no TorchScript")
-    patch.reroute(torch.jit, "trace", unless_compiling(turn.taking))
-    patch.reroute(torch.jit, "trace_module", unless_compiling(turn.taking))
+    patch.redirect(torch.jit, "trace", unless_compiling(turn.taking))
+    patch.redirect(torch.jit, "trace_module", unless_compiling(turn.taking))
     # Not `script` itself, which resolves names in its caller's frame.
-    patch.reroute(torch.jit._recursive, "create_script_module", turn.taking)
+    patch.redirect(torch.jit._recursive, "create_script_module", turn.taking)

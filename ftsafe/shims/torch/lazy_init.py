@@ -3,16 +3,16 @@
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.object_locks import locked
-from ftsafe.core.patch import Function, Patch, expect
-from ftsafe.scopes.eager import never_compiled, unless_compiling
+from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe._sync.object_locks import locked
+from ftsafe._torch.eager import never_compiled, unless_compiling
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:
     mixin = torch.nn.modules.lazy.LazyModuleMixin
     expect(mixin, "_infer_parameters", "initialize_parameters", "_initialize_hook")
-    # Rerouted, since each lazy module holds the bound method as its hook.
-    patch.reroute(mixin, "_infer_parameters", unless_compiling(_once))
+    # Redirected, since each lazy module holds the bound method as its hook.
+    patch.redirect(mixin, "_infer_parameters", unless_compiling(_once))
     never_compiled(mixin._infer_parameters)
 
 

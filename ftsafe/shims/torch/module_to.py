@@ -6,9 +6,9 @@ Each module is locked while it is converted. Locks are taken from parent to chil
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.object_locks import locked
-from ftsafe.core.patch import Function, Patch, expect
-from ftsafe.scopes.eager import unless_compiling
+from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe._sync.object_locks import locked
+from ftsafe._torch.eager import unless_compiling
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:

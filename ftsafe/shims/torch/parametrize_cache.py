@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.patch import Function, Patch, expect
-from ftsafe.core.scope.layers import WhileInUse, lookup
-from ftsafe.core.scope.thread_scope import ThreadScope
-from ftsafe.scopes.eager import unless_compiling
+from ftsafe._overrides.overrides import Overrides
+from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe._sync.request import WhileInUse, lookup
+from ftsafe._torch.eager import unless_compiling
 
 _KEY = "parametrization cache"
 
@@ -60,10 +60,10 @@ def apply(module: ModuleType, patch: Patch) -> None:
     def per_thread(stock: Function) -> Function:
         @contextmanager
         def cached() -> Iterator[None]:
-            with ThreadScope({_KEY: lookup(_KEY, {})}) as scope:  # a nested block shares the outer one's cache
+            with Overrides({_KEY: lookup(_KEY, {})}) as scope:  # a nested block shares the outer one's cache
                 thread_aware_globals.use_for(scope)
                 yield
 
         return cached
 
-    patch.reroute_context(module, "cached", unless_compiling(per_thread))
+    patch.redirect_context(module, "cached", unless_compiling(per_thread))

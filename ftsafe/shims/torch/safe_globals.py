@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.block_classes import Block, reroute_block_class
-from ftsafe.core.object_locks import locked
-from ftsafe.core.patch import Function, Patch, expect
-from ftsafe.core.scope import layers
-from ftsafe.core.scope.thread_scope import ThreadScope
+from ftsafe._overrides.overrides import Overrides
+from ftsafe._patching.block_classes import Block, redirect_block_class
+from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe._sync import request
+from ftsafe._sync.object_locks import locked
 
 _SET = "_marked_safe_globals_set"
 
@@ -34,7 +34,7 @@ def apply(torch: ModuleType, patch: Patch) -> None:
 
     @contextmanager
     def for_this_thread(instance: Any, stock: Block) -> Iterator[None]:
-        with ThreadScope({_SET: set(instance.safe_globals)}) as scope:
+        with Overrides({_SET: set(instance.safe_globals)}) as scope:
             scope.override(unpickler, _SET, _Allowed(unpickler))
             yield
 
@@ -53,11 +53,11 @@ def apply(torch: ModuleType, patch: Patch) -> None:
 
         return clear
 
-    reroute_block_class(patch, unpickler._safe_globals, for_this_thread)
-    patch.reroute(unpickler, "_clear_safe_globals", clearing_blocks_too)
+    redirect_block_class(patch, unpickler._safe_globals, for_this_thread)
+    patch.redirect(unpickler, "_clear_safe_globals", clearing_blocks_too)
     for name in ("_add_safe_globals", "_remove_safe_globals", "_clear_safe_globals"):
-        patch.reroute(unpickler, name, alone)
+        patch.redirect(unpickler, name, alone)
 
 
 def _additions() -> list[set[object]]:
-    return [added for layer in layers.current() if (added := layer.values.get(_SET))]
+    return [added for layer in request.current() if (added := layer.values.get(_SET))]

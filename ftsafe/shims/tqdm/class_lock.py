@@ -6,12 +6,12 @@ A class that already has its lock keeps it, so give it one first, as its first b
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.patch import Function, Patch, expect
+from ftsafe._patching.patch import Function, Patch, expect
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
     expect(module, "ensure_lock", "_lock", "get_lock")
-    patch.reroute_context(module, "ensure_lock", _with_lasting_lock)
+    patch.redirect_context(module, "ensure_lock", _with_lasting_lock)
 
 
 def _with_lasting_lock(stock: Function) -> Function:

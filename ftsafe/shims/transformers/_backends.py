@@ -12,9 +12,9 @@ from functools import wraps
 from itertools import count
 from typing import Any
 
-from ftsafe.core.fork import ForkAware, renewed
-from ftsafe.core.patch import Function, Patch
-from ftsafe.core.side_table import SideTable
+from ftsafe._patching.patch import Function, Patch
+from ftsafe._patching.side_table import SideTable
+from ftsafe._process.fork import ForkAware, renewed
 
 MAX_SPARES = 32
 _PARTS = ("model", "normalizer", "pre_tokenizer", "post_processor", "decoder")

@@ -7,9 +7,9 @@ from threading import local
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.errors import NotNeeded
-from ftsafe.core.fork import LeafLock
-from ftsafe.core.patch import Function, Patch, mentions
+from ftsafe._errors import NotNeeded
+from ftsafe._patching.patch import Function, Patch, mentions
+from ftsafe._process.fork import LeafLock
 
 _TRACKED = ("_rendered_blocks", "_generation_indices")
 _lock = LeafLock()

@@ -2,9 +2,9 @@
 
 from types import ModuleType
 
-from ftsafe.core.patch import Patch
-from ftsafe.core.scope.confine import confine
+from ftsafe._overrides.request_local import make_request_local
+from ftsafe._patching.patch import Patch
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    confine(patch, module, "apply_patches", "setattr")
+    make_request_local(patch, module, "apply_patches", "setattr")

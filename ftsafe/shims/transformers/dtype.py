@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.patch import Function, Patch, expect
-from ftsafe.shims.loading import dtype_scope, with_private_dtype
+from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe.shims._loading import dtype_scope, with_private_dtype
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
@@ -26,8 +26,8 @@ def apply(module: ModuleType, patch: Patch) -> None:
 
     if hasattr(module, "local_torch_dtype"):
         expect(module, "local_torch_dtype", "set_default_dtype")
-        patch.reroute_context(module, "local_torch_dtype", privately)
+        patch.redirect_context(module, "local_torch_dtype", privately)
         return
     expect(module.PreTrainedModel, "_set_default_dtype", "set_default_dtype")
     for name in ("from_pretrained", "_from_config"):
-        patch.reroute(module.PreTrainedModel, name, with_private_dtype(is_zero3))
+        patch.redirect(module.PreTrainedModel, name, with_private_dtype(is_zero3))

@@ -2,17 +2,17 @@
 
 from types import ModuleType
 
-from ftsafe.core.errors import NotNeeded
-from ftsafe.core.patch import Patch
-from ftsafe.core.scope.confine import confine
-from ftsafe.scopes.default_dtype import warm_device_constructors
-from ftsafe.shims.loading import confine_empty_weights
+from ftsafe._errors import NotNeeded
+from ftsafe._overrides.request_local import make_request_local
+from ftsafe._patching.patch import Patch
+from ftsafe._torch.default_dtype import warm_device_constructors
+from ftsafe.shims._loading import make_empty_weights_local
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
     if hasattr(module, "init_on_device"):
-        confine_empty_weights(patch, module, "init_on_device")
+        make_empty_weights_local(patch, module, "init_on_device")
     elif hasattr(module, "meta_device_safe_creation_ops"):
-        confine(patch, module, "meta_device_safe_creation_ops", "linspace", prepare=warm_device_constructors)
+        make_request_local(patch, module, "meta_device_safe_creation_ops", "linspace", prepare=warm_device_constructors)
     else:
         raise NotNeeded("this version builds on the meta device without replacing anything")

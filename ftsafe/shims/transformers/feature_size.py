@@ -4,8 +4,8 @@ from copy import copy
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.errors import NotNeeded
-from ftsafe.core.patch import Function, Patch, mentions
+from ftsafe._errors import NotNeeded
+from ftsafe._patching.patch import Function, Patch, mentions
 
 _SWAPPERS = {
     "feature_extraction_dia": ("DiaFeatureExtractor", "__call__"),

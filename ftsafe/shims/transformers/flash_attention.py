@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ftsafe.core.errors import NotNeeded
-from ftsafe.core.gate import Gate
-from ftsafe.core.patch import Function, Patch, mentions
+from ftsafe._errors import NotNeeded
+from ftsafe._patching.patch import Function, Patch, mentions
+from ftsafe._sync.gate import Gate
 
 _choosing = Gate()
 

@@ -2,10 +2,10 @@
 
 from types import ModuleType
 
-from ftsafe.core.errors import NotNeeded
-from ftsafe.core.patch import Patch, mentions
-from ftsafe.core.scope.confine import confine
-from ftsafe.shims.loading import clean_init_table
+from ftsafe._errors import NotNeeded
+from ftsafe._overrides.request_local import make_request_local
+from ftsafe._patching.patch import Patch, mentions
+from ftsafe.shims._loading import clean_init_table
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
@@ -15,4 +15,4 @@ def apply(module: ModuleType, patch: Patch) -> None:
     clean_init_table(module)
     for name in switches:
         # A flag in transformers 4, a method in 5.
-        confine(patch, module, name, "setattr", *mentions(module, name) & {"_init_weights", "init_weights"})
+        make_request_local(patch, module, name, "setattr", *mentions(module, name) & {"_init_weights", "init_weights"})

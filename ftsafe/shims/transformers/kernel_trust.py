@@ -2,12 +2,12 @@
 
 from types import ModuleType
 
-from ftsafe.core.errors import NotNeeded
-from ftsafe.core.patch import Patch
-from ftsafe.core.scope.confine import confine
+from ftsafe._errors import NotNeeded
+from ftsafe._overrides.request_local import make_request_local
+from ftsafe._patching.patch import Patch
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
     if not hasattr(module, "allow_all_hub_kernels"):
         raise NotNeeded("this version has no allow_all_hub_kernels")
-    confine(patch, module, "allow_all_hub_kernels", "ALLOW_ALL_KERNELS")
+    make_request_local(patch, module, "allow_all_hub_kernels", "ALLOW_ALL_KERNELS")

@@ -4,7 +4,7 @@ from copy import copy
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.patch import Function, Patch, expect
+from ftsafe._patching.patch import Function, Patch, expect
 
 
 def apply(module: ModuleType, patch: Patch) -> None:

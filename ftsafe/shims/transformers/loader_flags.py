@@ -2,10 +2,10 @@
 
 from types import ModuleType
 
-from ftsafe.core.patch import Patch
-from ftsafe.core.scope.confine import confine
+from ftsafe._overrides.request_local import make_request_local
+from ftsafe._patching.patch import Patch
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    confine(patch, module, "set_quantized_state", "_is_quantized")
-    confine(patch, module, "set_zero3_state", "_is_ds_init_called")
+    make_request_local(patch, module, "set_quantized_state", "_is_quantized")
+    make_request_local(patch, module, "set_zero3_state", "_is_ds_init_called")

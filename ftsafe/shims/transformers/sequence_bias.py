@@ -7,8 +7,8 @@ from copy import copy
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.errors import NotNeeded
-from ftsafe.core.patch import Function, Patch, expect
+from ftsafe._errors import NotNeeded
+from ftsafe._patching.patch import Function, Patch, expect
 
 _IS_READY = "prepared_bias_variables"
 

@@ -5,8 +5,8 @@ Every model goes through the gate, where those calls take turns and all others r
 
 from types import ModuleType
 
-from ftsafe.core.patch import Patch
-from ftsafe.scopes.models.doors import gate_models
+from ftsafe._models.interceptors import gate_models
+from ftsafe._patching.patch import Patch
 
 
 def apply(module: ModuleType, patch: Patch) -> None:

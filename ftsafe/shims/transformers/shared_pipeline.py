@@ -2,13 +2,13 @@
 
 from types import ModuleType
 
-from ftsafe.core.errors import NotNeeded
-from ftsafe.core.patch import Patch
+from ftsafe._errors import NotNeeded
+from ftsafe._patching.patch import Patch
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
     if not module.is_torch_available():
         raise NotNeeded("torch is not installed")
-    from ftsafe.scopes.models.doors import gate_methods
+    from ftsafe._models.interceptors import gate_methods
 
     gate_methods(patch, module.Pipeline, "__call__")

@@ -1,7 +1,7 @@
 """A tokenizer call sets truncation, padding, special-token splitting and source or target mode on the shared object.
 
 One call at a time has the tokenizer itself, so a lone thread leaves it exactly as on stock. A call that finds it taken
-runs on a stand-in: a shallow copy of the Python object over a spare backend.
+runs on a proxy: a shallow copy of the Python object over a spare backend.
 """
 
 from collections.abc import Iterator
@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ftsafe.core.patch import Function, Patch, names_in
-from ftsafe.core.scope import layers
-from ftsafe.core.scope.thread_scope import ThreadScope
-from ftsafe.core.subclasses import for_each_subclass
+from ftsafe._overrides.overrides import Overrides
+from ftsafe._patching.patch import Function, Patch, names_in
+from ftsafe._patching.subclasses import for_each_subclass
+from ftsafe._sync import request
 from ftsafe.shims.transformers._backends import Leases
 
 _STEPS = {"_encode_plus", "_batch_encode_plus", "set_truncation_and_padding", "_switch_to_target_mode"}
@@ -62,20 +62,20 @@ def _with_own_options(method: Function, leases: Leases) -> Function:
 
 
 def _stand_in(tokenizer: Any, leases: Leases, **replaced: Any) -> Any:
-    stand_in = object.__new__(type(tokenizer))
+    proxy = object.__new__(type(tokenizer))
     # The mode is set anew, because the other call may be in target mode just now.
-    is_target = layers.lookup((_in_target_mode, id(tokenizer)), False)
-    vars(stand_in).update(vars(tokenizer), _in_target_context_manager=is_target, **replaced)
+    is_target = request.lookup((_in_target_mode, id(tokenizer)), False)
+    vars(proxy).update(vars(tokenizer), _in_target_context_manager=is_target, **replaced)
     if switch := getattr(type(tokenizer), "_switch_to_target_mode" if is_target else "_switch_to_input_mode", None):
-        with leases.of(stand_in).lock:
-            switch(stand_in)
-    return stand_in
+        with leases.of(proxy).lock:
+            switch(proxy)
+    return proxy
 
 
 def _in_target_mode(block: Function, leases: Leases) -> Function:
     @contextmanager
     def target_block(self: Any) -> Iterator[None]:
-        with leases.of(self).lock, ThreadScope({(_in_target_mode, id(self)): True}), block(self):
+        with leases.of(self).lock, Overrides({(_in_target_mode, id(self)): True}), block(self):
             yield
 
     return target_block

@@ -6,8 +6,8 @@ A Trainer that is already running still loses that state, as it does without thr
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.object_locks import locked
-from ftsafe.core.patch import Function, Patch
+from ftsafe._patching.patch import Function, Patch
+from ftsafe._sync.object_locks import locked
 
 
 def apply(module: ModuleType, patch: Patch) -> None:

@@ -8,9 +8,9 @@ from threading import local
 from types import ModuleType
 from typing import Any
 
-from ftsafe.core.object_locks import locked
-from ftsafe.core.patch import Function, Patch, expect
-from ftsafe.core.side_table import SideTable
+from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe._patching.side_table import SideTable
+from ftsafe._sync.object_locks import locked
 
 
 class _Call(local):

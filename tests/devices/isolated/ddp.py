@@ -9,7 +9,7 @@ import torch.distributed as distributed
 from torch import nn
 
 import ftsafe
-from ftsafe.scopes.device_gate import gate_copies
+from ftsafe._devices.copy_gate import gate_copies
 
 
 def train(rank, block=nullcontext):

@@ -9,7 +9,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ftsafe
-from ftsafe.scopes.device_gate import gate_copies
+from ftsafe._devices.copy_gate import gate_copies
 from ftsafe.stress.trial import identical
 from support import LIMIT, spawn
 

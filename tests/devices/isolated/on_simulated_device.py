@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import ftsafe
-from ftsafe.scopes import device_gate
-from ftsafe.scopes.device_doors import Entry
+from ftsafe._devices import copy_gate
+from ftsafe._devices.device_doors import Entry
 from ftsafe.stress import simulated_device
 from support import LIMIT, elsewhere, spawn, wait_until
 
 ftsafe.install(only="torch")
 DEVICE = simulated_device.set_up()
-GATE = device_gate.door_of(torch.device(DEVICE)).gate
+GATE = copy_gate.door_of(torch.device(DEVICE)).gate
 X = torch.arange(4.0)
 THERE = X.to(DEVICE)
 
@@ -114,13 +114,13 @@ def test_cuda_empty_cache_first_synchronizes_each_gpu_that_has_a_context():
 
 def test_the_first_copy_between_two_gpus_runs_alone_and_later_ones_share():
     ends = [mock.Mock(spec=["device"], device=torch.device("cuda", index)) for index in (0, 1)]
-    gates = [device_gate.door_of(end.device).gate for end in ends]
-    copy = device_gate._gated(lambda *_: [gate.holds_exclusive() for gate in gates])
+    gates = [copy_gate.door_of(end.device).gate for end in ends]
+    copy = copy_gate._gated(lambda *_: [gate.holds_exclusive() for gate in gates])
     assert [copy(None, *ends), copy(None, *ends), copy(None, *reversed(ends))] == [[True] * 2, [False] * 2, [True] * 2]
 
 
 def test_waiting_for_a_second_device_does_not_hold_the_first():
-    first, second = (device_gate.door_of(torch.device("cuda", index)) for index in (0, 1))
+    first, second = (copy_gate.door_of(torch.device("cuda", index)) for index in (0, 1))
 
     def enter_both():
         entry = Entry(is_exclusive=True)
@@ -166,18 +166,18 @@ def test_a_loaders_own_threads_pass_its_callers_lock(tmp_path):
 
 
 def test_writers_give_up_in_bounded_time(monkeypatch):
-    monkeypatch.setattr(device_gate, "EMPTY_CACHE_PATIENCE", 0.01)
-    monkeypatch.setattr(device_gate, "JANITOR_PATIENCE", 0.01)
+    monkeypatch.setattr(copy_gate, "EMPTY_CACHE_PATIENCE", 0.01)
+    monkeypatch.setattr(copy_gate, "JANITOR_PATIENCE", 0.01)
     GATE.acquire_exclusive(holder="another thread")
     try:
         with pytest.warns(ftsafe.FtsafeWarning, match="empty_cache was skipped"):
             torch.sim.empty_cache()
-        assert not device_gate.try_empty_cache("sim")
+        assert not copy_gate.try_empty_cache("sim")
         with pytest.raises(TimeoutError, match="kept sim"), ftsafe.device_lock(DEVICE, timeout=0.01):
             pass
     finally:
         GATE.release_exclusive("another thread")
-    assert device_gate.try_empty_cache("sim")
+    assert copy_gate.try_empty_cache("sim")
 
 
 @pytest.mark.parametrize(("device", "message"), [("gpu0", "such as 'cuda:0'"), ("sim:3", "there is no device sim:3")])

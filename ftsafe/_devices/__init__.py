@@ -1,0 +1,1 @@
+"""Accelerators: the copy gate, graph captures, streams, and out-of-memory explanations."""

@@ -1,0 +1,179 @@
+"""Where calls are intercepted.
+
+`module(...)` runs `module._compiled_call_impl` if that is not None: the slot that `Module.compile()` fills, and that
+pickling drops. An interceptor sits there, so `__call__` and `forward` stay upstream's own for dynamo, export, fx, jit
+and `inspect`, and a module without one pays nothing. Library classes get it as a descriptor, and other modules one at
+a time. Methods that do not go through `__call__`, such as `generate`, are wrapped.
+"""
+
+import re
+from collections.abc import Callable
+from functools import cache, partial
+from inspect import isgeneratorfunction
+from types import FunctionType, NoneType
+from typing import Any
+from weakref import finalize, ref
+
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+
+from ftsafe._models.calls import stays_eager, through_gate
+from ftsafe._overrides.propagation import propagation_hooks
+from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe._patching.subclasses import for_each_subclass
+from ftsafe._process.fork import LeafLock
+from ftsafe._sync.request import Block
+from ftsafe._torch.eager import never_compiled
+
+SLOT = "_compiled_call_impl"
+MODEL_ENTRIES = r"generate(_\w+)?|encode|decode|get_\w+_features"
+
+_lock = LeafLock()
+
+
+class Interceptor:
+    has_drained = False
+    """Whether the calls that began before this interceptor was there are known to have ended."""
+
+    def __init__(self, module: Module, compiled: Function | None) -> None:
+        self.module = ref(module)
+        self.compiled = compiled
+
+    @stays_eager
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return through_gate(self.module(), "forward", self._behind, args, kwargs)
+
+    @stays_eager
+    def _behind(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.compiled is not None:
+            return self.compiled(*args, **kwargs)
+        # Unbound, because `in_flight` takes each bound `_call_impl` for a call that met no interceptor.
+        return type(module)._call_impl(module, *args, **kwargs)
+
+    def __bool__(self) -> bool:  # peft reads the slot to learn whether a model is compiled
+        return bool(self.compiled)
+
+    def __reduce__(self) -> tuple[Any, ...]:  # for classes whose __getstate__ does not drop the slot
+        return NoneType, ()
+
+
+@stays_eager
+def _forward_through_gate(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return through_gate(module, "forward", type(module)._call_impl, args, kwargs)
+
+
+class _PlainInterceptor(partial[Any]):
+    """An `Interceptor` for one call of an uncompiled module. Each call makes two, so they are made and called in C."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NoneType, ()
+
+
+class _ClassInterceptor:
+    @never_compiled
+    def __get__(self, module: Module | None, kind: type | None = None) -> Any:
+        if module is None:
+            return None
+        compiled = module.__dict__.get(SLOT)
+        if is_dynamo_compiling():
+            return compiled
+        return _PlainInterceptor(_forward_through_gate, module) if compiled is None else Interceptor(module, compiled)
+
+    def __set__(self, module: Module, compiled: Function | None) -> None:
+        module.__dict__[SLOT] = compiled
+
+    def __delete__(self, module: Module) -> None:
+        del module.__dict__[SLOT]
+
+
+def gate_models(patch: Patch, base: type, entries: str = MODEL_ENTRIES) -> None:
+    """Send calls of every module of class `base`, and of its methods that match `entries`, through the gate."""
+    expect(Module, "_wrapped_call_impl", SLOT)
+    patch.set(base, SLOT, _ClassInterceptor())
+    gate_methods(patch, base, entries)
+
+
+def gate_methods(patch: Patch, base: type, entries: str) -> None:
+    """Send the methods that match `entries` through the gate, in `base`, its subclasses and their mixins."""
+    is_entry = re.compile(entries).fullmatch
+
+    def gate_class(kind: type) -> None:
+        for name, value in vars(kind).copy().items():
+            if isinstance(value, FunctionType) and is_entry(name) and not isgeneratorfunction(value):
+                patch.wrap(kind, name, _gating(name, base))
+
+    keep_propagating(until=patch.on_undo)
+    for_each_subclass(patch, base, gate_class, leave_out=Module.__mro__)
+
+
+def _gating(entry: str, base: type) -> Callable[[Function], Function]:
+    def gating(method: Function) -> Function:
+        @stays_eager
+        def gated(*args: Any, **kwargs: Any) -> Any:
+            if not args or not isinstance(args[0], base):  # a mixin serves other classes too
+                return method(*args, **kwargs)
+            return through_gate(args[0], entry, method, args[1:], kwargs)
+
+        return gated
+
+    return gating
+
+
+def keep_propagating(until: Callable[[Callable[[], object]], object]) -> None:
+    """Let threads and pools inherit claims until the step given to `until` runs. A call is too short to arrange it."""
+    propagation_hooks.use_for(_Until(until))
+
+
+class _Until(Block):
+    def __init__(self, until: Callable[[Callable[[], object]], object]) -> None:
+        super().__init__()
+        self._until = until
+
+    def on_close(self, step: Callable[[], object]) -> None:
+        self._until(step)
+
+
+def add_interceptors(root: Module) -> list[Interceptor]:
+    """Give `root` and its descendants an interceptor for good, down to those whose class has one. Return them."""
+    interceptors, seen, pending = [], set(), [root]
+    is_new = not isinstance(vars(root).get(SLOT), Interceptor)
+    for module in pending:
+        if module is None or id(module) in seen or _has_class_interceptor(type(module)):
+            continue
+        seen.add(id(module))
+        state = vars(module)
+        with _lock:
+            if not isinstance(interceptor := state.get(SLOT), Interceptor):
+                interceptor = state[SLOT] = Interceptor(module, interceptor)
+        interceptors.append(interceptor)
+        pending += state["_modules"].values()
+    if interceptors and is_new:
+        _keep_interceptors_from_data_parallel()
+        if len(interceptors) > 1:
+            keep_propagating(until=partial(finalize, root))
+    return interceptors
+
+
+def _has_class_interceptor(kind: type) -> bool:
+    return any(isinstance(vars(base).get(SLOT), _ClassInterceptor) for base in kind.__mro__)
+
+
+@cache
+def _keep_interceptors_from_data_parallel() -> None:
+    """DataParallel copies a module's `__dict__`, and a copied interceptor would lead to the original."""
+
+    def without_interceptor(replicate: Function) -> Function:
+        def replicate_without_interceptor(module: Module) -> Any:
+            replica = replicate(module)
+            if isinstance(vars(replica).get(SLOT), Interceptor):
+                del replica.__dict__[SLOT]
+            return replica
+
+        return replicate_without_interceptor
+
+    Patch().wrap(Module, "_replicate_for_data_parallel", without_interceptor)

@@ -1,0 +1,74 @@
+"""A replica for each thread, over the same weights."""
+
+import copy
+from typing import Any, Generic, TypeVar
+
+from torch.nn import Module
+
+from ftsafe._models.access_sets import Tree, is_pipeline
+from ftsafe._models.calls import alone_in
+from ftsafe._models.replica import Plan, replicate
+from ftsafe._models.replica_sets import replica_sets
+
+Original = TypeVar("Original")
+
+
+class PerThread(Generic[Original]):
+    def __init__(self, original: Original) -> None:
+        self._original = original
+
+    def get(self) -> Original:
+        """Return the calling thread's replica.
+
+        It is made on first use, and made again if an `exclusive` block has since changed the original in a way that
+        shared weights do not show: its layers, its buffers, its mode or where its weights live.
+        """
+        original, replica_set = self._original, replica_sets[self._original]
+        mine = replica_set.this_thread
+        if getattr(mine, "version", None) is not replica_set.version:
+            with alone_in(original, what="per_thread().get()"):
+                if getattr(mine, "shape", None) != (shape := _shape_of(original)):
+                    mine.replica = copy.deepcopy(original) if _is_tokenizer(original) else replicate(original)
+                    replica_set.adopt(original, mine.replica)
+                mine.shape, mine.version = shape, replica_set.version
+        replica: Original = mine.replica
+        return replica
+
+
+def per_thread(original: Original, /) -> PerThread[Original]:
+    """Give each thread that calls `.get()` its own replica of a module, pipeline or tokenizer.
+
+    Replicas share the original's weights and nothing else that a call can change. Each is freed with its thread.
+    Raises TypeError, with the reason, for what cannot be replicated.
+    """
+    if replica_sets.get(original) is None and not _is_tokenizer(original):
+        if not isinstance(original, Module) and not is_pipeline(original):
+            raise TypeError(f"per_thread() takes a torch module, pipeline or tokenizer, not {type(original).__name__}")
+        with alone_in(original, what="per_thread()"):
+            Plan(original)
+    return PerThread(original)
+
+
+def _is_tokenizer(value: object) -> bool:
+    return any(base.__name__ == "PreTrainedTokenizerBase" for base in type(value).__mro__)
+
+
+def _shape_of(original: Any) -> list[object]:
+    tree = Tree(original)
+    shape: list[object] = [*map(id, tree.parts), *map(type, tree.hooks)]
+    for module in tree.modules:
+        shape += [id(module), module.training]
+        shape += [_place_of(weight) for weight in module._parameters.values() if weight is not None]
+        shape += [
+            (_place_of(buffer), buffer.is_inference() or buffer._version)
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set
+        ]
+    return shape
+
+
+def _place_of(tensor: Any) -> object:
+    try:
+        return tensor.dtype, tensor.device, tensor.shape, tensor.data_ptr()
+    except RuntimeError:  # sparse tensors and wrapper subclasses have no storage of their own
+        return tensor.dtype, tensor.device, tensor.shape, id(tensor)

@@ -1,0 +1,107 @@
+"""What a call stores on the modules of a tree, decided from their classes' code.
+
+From each class's `forward`, and from the method that was called, every method, property, decorator and helper that
+is given `self` is followed. A method that one class calls on a child is followed in every class of the tree that has
+it. torch's own code is left out: what its layers store, such as BatchNorm's statistics, is meant to outlive a call.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from types import FunctionType
+from typing import NamedTuple
+
+from torch.nn import Module
+
+from ftsafe._models.bytecode import Path, uses
+from ftsafe._patching.redirect import unredirected
+
+_LOOKED_UP_BY_NAME = {"generate": ("_sample", "_beam_search", "_assisted_decoding")}
+
+
+class Store(NamedTuple):
+    function: str
+    """The qualified name of the function that makes it."""
+    path: Path
+    is_in_place: bool
+
+
+class Reach(NamedTuple):
+    stores: frozenset[Store]
+    loads: frozenset[Path]
+
+
+def stores_by_class(root: type, entry: str, classes: frozenset[type]) -> dict[type, set[Store]]:
+    """Return the stores that `root.entry` may lead to, in a tree whose objects are of `classes`."""
+    found: dict[type, set[Store]] = {}
+    pending = [(root, entry), *((kind, "forward") for kind in classes)]
+    followed = {*dir(Module), *dir(dict)}  # `self.weight.to(...)` is no call of a model's `to`
+    while pending:
+        kind, method = pending.pop()
+        stores, loads = reach(kind, method)
+        if stores:
+            found.setdefault(kind, set()).update(stores)
+        names = {path[-1] for path in loads if len(path) > 1 and path[-2] != "config"} - followed
+        followed |= names
+        pending += [(other, name) for name in names for other in classes if _definitions(other, name)]
+    return found
+
+
+@lru_cache(maxsize=4096)
+def reach(kind: type, method: str) -> Reach:
+    """Return what `method` and all that it calls do to `self`."""
+    stores: set[Store] = set()
+    loads: set[Path] = set()
+    pending = [(function, 0) for function in _definitions(kind, method)[:1]]
+    seen = set()
+    while pending:
+        function, position = item = pending.pop()
+        if item in seen:
+            continue
+        seen.add(item)
+        function = unredirected(function)
+        code = function.__code__
+        pending += [(inner, position) for inner in _decorated_by(function)]
+        if position >= code.co_argcount or _is_left_out(function):
+            continue
+        found = uses(code, code.co_varnames[position])
+        stores.update(Store(code.co_qualname, path, path in found.in_place) for path in found.stores)
+        loads |= found.loads
+        for name in {path[0] for path in found.loads}.union(_LOOKED_UP_BY_NAME.get(code.co_name, ())):
+            pending += [(own, 0) for own in _definitions(kind, name)[:1]]
+        for name in found.inherited:
+            pending += [(inherited, 0) for inherited in _definitions(kind, name)]
+        for name, at in found.passed_to:
+            if isinstance(helper := _enclosed(function).get(name, function.__globals__.get(name)), FunctionType):
+                pending.append((helper, at))
+    return Reach(frozenset(stores), frozenset(loads))
+
+
+def _definitions(kind: type, name: str) -> list[FunctionType]:
+    """Return the methods or property getters called `name`, in resolution order."""
+    found = (vars(base).get(name) for base in kind.__mro__)
+    getters = (value.fget if isinstance(value, property) else value for value in found)
+    return [function for function in getters if isinstance(function, FunctionType)]
+
+
+def _decorated_by(wrapper: FunctionType) -> Iterator[FunctionType]:
+    if isinstance(wrapped := vars(wrapper).get("__wrapped__"), FunctionType):
+        yield wrapped
+        return
+    for value in _enclosed(wrapper).values():  # a decorator that does not use functools.wraps
+        if isinstance(value, FunctionType) and value.__code__.co_varnames[:1] == ("self",):
+            yield value
+
+
+def _enclosed(function: FunctionType) -> dict[str, object]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            values[name] = cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+    return values
+
+
+def _is_left_out(function: FunctionType) -> bool:
+    home = str(function.__globals__.get("__name__"))
+    return home.startswith(("torch.", "ftsafe._", "ftsafe.shims."))

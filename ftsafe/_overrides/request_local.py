@@ -1,0 +1,99 @@
+"""Confine an upstream save-replace-restore switch to the thread that uses it.
+
+The function is recompiled on first use, so a shim costs next to nothing at import. Where its source cannot be
+trusted, users of the switch take turns instead: that protects them and the restore, but not bystanders, and
+`status()` says so.
+"""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from inspect import isgeneratorfunction
+from types import FunctionType
+from typing import Any
+
+from ftsafe._overrides.overrides import Overrides
+from ftsafe._overrides.rewrite import Stores, rewritten
+from ftsafe._patching.patch import Decorator, Function, Patch, describe, expect, innermost
+from ftsafe._patching.redirect import unredirected
+from ftsafe._patching.source import SourceUnusable
+from ftsafe._sync import request
+from ftsafe._sync.turns import Turns
+
+# One queue for all switches: they replace the same attributes, and nest in any order.
+_fallback_turns: Turns[None] = Turns(lambda *_: True, patience=120)
+
+
+def make_request_local(
+    patch: Patch,
+    owner: object,
+    name: str,
+    *stores: str,
+    prepare: Callable[[], object] | None = None,
+    only: Callable[[Decorator], Decorator] = lambda always: always,
+) -> None:
+    """Make the function or `@contextmanager` `owner.name` change `stores` for its own thread only.
+
+    `stores` lists the attributes and globals that it replaces, or "setattr" where it computes their names.
+    `prepare` runs before each entry, and `only` can leave some calls to the stock function.
+    """
+    expect(owner, name, *stores)
+    function = innermost(owner, name)
+
+    def confined(original: FunctionType) -> Function:
+        switch = _Switch(patch, describe(owner, name), original, stores, prepare)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with switch.entry() as run:
+                return run(*args, **kwargs)
+
+        def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            with switch.entry() as run:
+                return (yield from run(*args, **kwargs))
+
+        return generate if isgeneratorfunction(original) else call
+
+    patch.redirect_function(function, only(confined))
+
+
+class _Switch:
+    def __init__(
+        self,
+        patch: Patch,
+        label: str,
+        original: FunctionType,
+        stores: tuple[str, ...],
+        prepare: Callable[[], object] | None,
+    ) -> None:
+        self._patch = patch
+        self._label = label
+        self._original = original
+        self._stores = stores
+        self._prepare = prepare
+        self._twin: FunctionType | None = None
+        self._problem = ""
+
+    def entry(self) -> AbstractContextManager[Function]:
+        """Return the context of one entry, which gives the function to run in it."""
+        if self._twin is None and not self._problem:
+            try:  # threads that race here each compile an equal twin
+                self._twin = rewritten(unredirected(self._original), self._stores)
+            except SourceUnusable as error:
+                self._problem = f"{self._label} takes turns and bystanders are exposed, because {error}"
+        if self._prepare:
+            self._prepare()
+        return self._taking_turns() if self._twin is None else self._scoped(self._twin)
+
+    @contextmanager
+    def _scoped(self, twin: FunctionType) -> Iterator[Function]:
+        with Overrides() as scope:
+            stores = Stores(scope, twin)
+            yield lambda *args, **kwargs: twin(stores, *args, **kwargs)
+
+    @contextmanager
+    def _taking_turns(self) -> Iterator[Function]:
+        self._patch.fall_short(self._problem)
+        if request.lookup(_fallback_turns):  # nested, or handed off by a thread that has the turn and may wait for us
+            yield self._original
+            return
+        with _fallback_turns.taking(None, self._label), Overrides({_fallback_turns: True}):
+            yield self._original

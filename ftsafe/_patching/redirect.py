@@ -1,0 +1,146 @@
+"""Send a function's calls elsewhere while it stays the same object.
+
+Replacing an attribute misses `from x import y` aliases, bound methods and decorators that were applied
+earlier. Swapping the function's `__code__` reaches them all, and keeps identity and pickling intact.
+Assumed atomic: one store to `__code__` or to `Redirect.target`. A call that is running keeps its code.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from types import CodeType, FunctionType
+
+from ftsafe._process.fork import LeafLock
+
+TYPE_CHECKING = False  # see ftsafe.auto
+if TYPE_CHECKING:
+    from typing import Any
+
+_CO_VARARGS, _CO_VARKEYWORDS, _CO_GENERATOR = 0x4, 0x8, 0x20  # as in inspect, which is slow to import
+_PARAMETER = "_ftsafe_redirect_"
+_lock = LeafLock()
+
+
+class Redirect:
+    """While open, `function(...)` calls `target(...)`. `original` behaves as the function did before."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.function = function
+        self.original = clone(function)
+        self.target: Callable[..., Any] = self.original
+        self._is_open = False
+        self._trampolines: dict[str, CodeType] = {}  # by parameter, which depends on how many redirects lie below
+
+    def open(self, target: Callable[..., Any]) -> None:
+        with _lock:
+            self.target, self._is_open = target, True
+            if self not in (below := _redirects_on(self.function)):
+                self._link(f"{_PARAMETER}{len(below)}")
+
+    def close(self) -> None:
+        """Pass calls through from now on, and give the code back unless another redirect lies on top."""
+        with _lock:
+            self.target, self._is_open = self.original, False
+            while (top := redirect_of(self.function)) is not None and not top._is_open:
+                _set_code(self.function, top.original.__code__)
+                if vars(self.function).get("__wrapped__") is top.original:
+                    del vars(self.function)["__wrapped__"]
+
+    def _link(self, parameter: str) -> None:
+        # The function keeps its own globals and closure, so the redirect travels as the default of a keyword
+        # parameter, which dynamo can follow too. The default stays afterwards: a call may be about to read it.
+        function, defaults = self.function, self.function.__kwdefaults__ or {}
+        if defaults.get(parameter) is not self:
+            function.__kwdefaults__ = {**defaults, parameter: self}
+        if redirect_of(function):  # the original is about to be another redirect's trampoline
+            self.original.__kwdefaults__ = function.__kwdefaults__
+        _set_code(self.original, function.__code__)
+        # inspect follows __wrapped__, so signatures and source stay upstream's.
+        vars(function).setdefault("__wrapped__", self.original)
+        if parameter not in self._trampolines:
+            self._trampolines[parameter] = _trampoline(unredirected(function).__code__, parameter)
+        _set_code(function, self._trampolines[parameter])
+
+
+def _set_code(function: FunctionType, code: CodeType) -> None:
+    function.__code__ = code
+    # dynamo (torch 2.11, 2.12) remembers a traced function's parameters by the function, not by its code.
+    getattr(sys.modules.get("torch._dynamo.variables.functions"), "_spec_cache", {}).pop(function, None)
+
+
+def redirect_of(function: FunctionType) -> Redirect | None:
+    """Return the redirect that a call of `function` takes first."""
+    code = function.__code__
+    parameter = code.co_varnames[code.co_argcount] if code.co_kwonlyargcount else ""
+    return (function.__kwdefaults__ or {}).get(parameter) if parameter.startswith(_PARAMETER) else None
+
+
+def _redirects_on(function: FunctionType) -> list[Redirect]:
+    redirect = redirect_of(function)
+    return [] if redirect is None else [redirect, *_redirects_on(redirect.original)]
+
+
+def unredirected(function: FunctionType) -> FunctionType:
+    """Return a function with the code that `function` had before any redirect."""
+    while (redirect := redirect_of(function)) is not None:
+        function = redirect.original
+    return function
+
+
+def clone(
+    function: FunctionType, code: CodeType | None = None, namespace: dict[str, Any] | None = None
+) -> FunctionType:
+    """Copy a function, optionally with other code or other globals."""
+    twin = FunctionType(
+        code or function.__code__,
+        function.__globals__ if namespace is None else namespace,
+        function.__name__,
+        function.__defaults__,
+        function.__closure__,
+    )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    for name in ("__qualname__", "__module__", "__doc__"):
+        setattr(twin, name, getattr(function, name))
+    # From 3.14 annotations are computed on demand, and computing them early can fail.
+    lazy = getattr(function, "__annotate__", None)
+    setattr(twin, *(("__annotate__", lazy) if lazy else ("__annotations__", function.__annotations__)))
+    vars(twin).update(vars(function))
+    return twin
+
+
+def _trampoline(code: CodeType, parameter: str) -> CodeType:
+    """Return code that takes the arguments that `code` takes, and forwards them to the redirect in `parameter`.
+
+    The parameters are the same because dynamo reads them from the code object. So a redirect's target gets every
+    parameter that can be positional as a positional argument, with defaults filled in.
+    """
+    names = iter(code.co_varnames)
+    positional = [next(names) for _ in range(code.co_argcount)]
+    keywords = [next(names) for _ in range(code.co_kwonlyargcount)]
+    star = [f"*{next(names)}"] if code.co_flags & _CO_VARARGS else []
+    stars = [f"**{next(names)}"] if code.co_flags & _CO_VARKEYWORDS else []
+
+    call = f"{parameter}.target({', '.join([*positional, *star, *(f'{name}={name}' for name in keywords), *stars])})"
+    if code.co_posonlyargcount:
+        positional.insert(code.co_posonlyargcount, "/")
+    signature = ", ".join([*positional, *(star or ["*"]), parameter, *keywords, *stars])
+    body = f"(yield from {call})" if code.co_flags & _CO_GENERATOR else call
+    return _compiled(code.co_qualname, signature, body, len(code.co_freevars))
+
+
+@cache
+def _compiled(name: str, signature: str, body: str, free_variables: int) -> CodeType:
+    cells = [f"_cell{number}" for number in range(free_variables)]  # Python insists on as many as the function has
+    source = (
+        f"def outer({', '.join(cells)}):\n"
+        f" def trampoline({signature}):\n"
+        f"  {'nonlocal ' + ', '.join(cells) if cells else 'pass'}\n"
+        f"  return {body}\n"
+        " return trampoline"
+    )
+    namespace: dict[str, Any] = {}
+    exec(compile(source, "<ftsafe route>", "exec"), namespace)
+    code: CodeType = namespace["outer"](*cells).__code__
+    return code.replace(co_name=name.rpartition(".")[2], co_qualname=name)

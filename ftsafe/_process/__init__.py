@@ -1,0 +1,1 @@
+"""State of the whole process: fork and garbage collection."""

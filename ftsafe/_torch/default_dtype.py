@@ -1,0 +1,136 @@
+"""A default dtype of the thread's own, for the loaders and for `ftsafe.default_dtype`.
+
+Inside the scope `torch.set_default_dtype` and `torch.get_default_dtype` act on the scope's value, and a
+TorchFunctionMode applies `dtype_rules` to each call. Loaders pay for the mode only while their dtype differs
+from the process's, which is the construction window.
+"""
+
+from _thread import get_ident
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import _device_constructors
+
+from ftsafe._overrides.overrides import Overrides
+from ftsafe._overrides.proxies import unproxied
+from ftsafe._sync.request import lookup
+from ftsafe._torch.dtype_rules import call_under, is_indifferent
+
+_KEY = "default dtype"
+_DEFAULTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_SPELLINGS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+_process_default = unproxied(torch._C.get_default_dtype)
+
+
+@contextmanager
+def default_dtype(dtype: Any) -> Iterator[None]:
+    """`torch.set_default_dtype(dtype)` for this thread, until the block ends. Takes a dtype or its name."""
+    parsed = dtype
+    if isinstance(dtype, str):
+        name = dtype.strip().lower().removeprefix("torch.")
+        parsed = vars(torch).get(_SPELLINGS.get(name, name))
+    if not isinstance(parsed, torch.dtype) or parsed not in _DEFAULTABLE:
+        raise ValueError(f"a default dtype must be float16, bfloat16, float32 or float64, not {dtype!r}")
+    with private_default_dtype(parsed):
+        yield
+
+
+@contextmanager
+def private_default_dtype(dtype: Any = None) -> Iterator[None]:
+    """Keep this thread's calls of `torch.set_default_dtype` to itself, and undo them at the end."""
+    stock_set, mode = unproxied(torch._C._set_default_dtype), _Emulation()
+
+    def set_own(new: Any) -> None:
+        if not isinstance(new, torch.dtype) or new not in _DEFAULTABLE:
+            stock_set(new)  # raises torch's own error
+        scope.values[_KEY] = new
+        if new is _process_default() and dtype is None:
+            mode.leave()
+        else:
+            scope.override(torch.Tensor, "__new__", staticmethod(_new_tensor))
+            mode.join()
+
+    with Overrides(in_other_threads=_emulating) as scope:
+        scope.override(torch._C, "_set_default_dtype", set_own)
+        scope.override(torch, "get_default_dtype", _thread_default)
+        try:
+            if dtype is not None:
+                set_own(dtype)
+            yield
+        finally:
+            mode.leave()
+
+
+def warm_device_constructors() -> None:
+    """torch caches the factories that `with torch.device(...)` affects. The cache must not capture a proxy."""
+    _device_constructors()
+
+
+def _thread_default() -> Any:
+    return lookup(_KEY) or _process_default()
+
+
+@contextmanager
+def _emulating() -> Iterator[None]:
+    mode = _Emulation()
+    try:
+        mode.join()
+        yield
+    finally:
+        mode.leave()
+
+
+class _Emulation(TorchFunctionMode):
+    """Joins and leaves its thread's mode stack at any moment, since `set_default_dtype` does not nest."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._thread = get_ident()
+        self._has_joined = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        dtype = None if is_indifferent(getattr(function, "__name__", "")) else lookup(_KEY)
+        if dtype is None:
+            return function(*args, **(kwargs or {}))
+        return call_under(dtype, _process_default(), function, args, kwargs or {})
+
+    def join(self) -> None:
+        if not self._has_joined and self._thread == get_ident():
+            modes = _take_modes()
+            # Under every mode that a `with` will pop; `set_default_device` insists on the very bottom.
+            keeps_bottom = bool(modes) and modes[0] is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+            modes.insert(keeps_bottom, self)
+            _put_modes(modes)
+            self._has_joined = True
+
+    def leave(self) -> None:
+        # From another thread the stack is out of reach. The mode then stays, and passes everything through.
+        if self._has_joined and self._thread == get_ident():
+            _put_modes([mode for mode in _take_modes() if mode is not self])
+            self._has_joined = False
+
+
+def _take_modes() -> list[Any]:
+    return [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+
+
+def _put_modes(modes: list[Any]) -> None:
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def _new_tensor(kind: type, *args: Any, **kwargs: Any) -> Any:
+    """`torch.Tensor(3, 4)` and `torch.Tensor([1, 2])`, which no mode sees."""
+    made = torch._C.TensorBase.__new__(kind, *args, **kwargs)
+    dtype = _thread_default()
+    if dtype is _process_default() or any(isinstance(arg, torch.Tensor) or torch.is_storage(arg) for arg in args):
+        return made
+    with torch._C.DisableTorchFunction():
+        if len(args) == 1 and hasattr(args[0], "__len__") and not isinstance(args[0], torch.Size):
+            remade = torch._C._VariableFunctions.tensor(args[0], dtype=dtype, device=made.device)
+        else:
+            remade = made.new_empty(made.shape, dtype=dtype)
+    return torch._C.TensorBase.__new__(kind, remade)

@@ -1,0 +1,59 @@
+"""A private random stream for one thread.
+
+Swapping the global generator's state under a lock would corrupt bystanders. Instead the thread gets a generator of
+its own: `rng_kernels` hands it to every random op, and torch's seeding functions find it as the default.
+"""
+
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from ftsafe._overrides.overrides import Overrides
+from ftsafe._patching.patch import out_of_sight
+from ftsafe._sync.request import WhileInUse, lookup
+from ftsafe._torch.rng_kernels import GENERATOR, PROCESS_GENERATOR, drawing_privately
+
+
+@contextmanager
+def rng(seed: int) -> Iterator[Any]:
+    """Draw torch's CPU random numbers, until the block ends, as if alone after `torch.manual_seed(seed)`.
+
+    Other threads' streams are untouched, also by `manual_seed` and `fork_rng` inside the block. Gives the private
+    `torch.Generator`. CUDA's generators, and Python's and numpy's, stay process-wide.
+    """
+    generator = torch.Generator(device="cpu").manual_seed(_whole_number(seed))
+    _make_default_generator_thread_aware()
+    with Overrides({GENERATOR: generator}, in_other_threads=drawing_privately) as scope, drawing_privately():
+        scope.override(torch.random, "default_generator", generator)
+        yield generator
+
+
+def _whole_number(seed: Any) -> int:
+    try:
+        number = int(seed) if isinstance(seed, str) else operator.index(seed)
+    except (TypeError, ValueError):
+        raise TypeError(f"rng() takes a whole number as its seed, not {seed!r}") from None
+    if not -(2**63) <= number < 2**64:
+        raise ValueError(f"a seed must fit in 64 bits, and {number} does not")
+    return number
+
+
+@cache
+def _make_default_generator_thread_aware() -> None:
+    """Serve `torch.default_generator` from the module's `__getattr__`, which costs torch's other names nothing."""
+    namespace = vars(torch)
+    with WhileInUse.lock:
+        if namespace.get("default_generator") is not PROCESS_GENERATOR:
+            return
+        stock = namespace["__getattr__"]
+
+        @out_of_sight
+        def get_attribute(name: str) -> Any:
+            return lookup(GENERATOR, PROCESS_GENERATOR) if name == "default_generator" else stock(name)
+
+        namespace["__getattr__"] = get_attribute
+        del namespace["default_generator"]

@@ -1,0 +1,24 @@
+"""accelerate's shared state, made private to a block."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from accelerate.state import AcceleratorState, GradientState, PartialState
+
+from ftsafe._overrides.overrides import Overrides
+from ftsafe._overrides.private_environment import private_environment
+
+# transformers' TrainingArguments hands these to the Accelerator that it is about to make.
+_VARIABLES = ("ACCELERATE_MIXED_PRECISION", "ACCELERATE_DYNAMO_BACKEND", "ACCELERATE_DYNAMO_MODE")
+
+
+@contextmanager
+def accelerator_scope() -> Iterator[None]:
+    """Give this thread fresh accelerate state until the block ends, as if it were alone in a new process.
+
+    Make the `Accelerator` (or `Trainer`) inside the block, and use it there.
+    """
+    with Overrides() as scope, private_environment(_VARIABLES):
+        for state in (PartialState, AcceleratorState, GradientState):
+            scope.override(state, "_shared_state", {})
+        yield

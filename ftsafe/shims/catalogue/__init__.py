@@ -1,1 +1,0 @@
-"""The record of every shim, one file per topic. Records only: these load with `import ftsafe.auto`."""
