@@ -15,6 +15,7 @@ _HOMES = {
     "status": "ftsafe._control",
     "ShimError": "ftsafe._errors",
     "FtsafeWarning": "ftsafe._errors",
+    "DeadlockError": "ftsafe._errors",
     "carry": "ftsafe._overrides.propagation",
     "device_lock": "ftsafe._devices.device_lock",
     "serial_copies": "ftsafe._devices.device_lock",
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from ftsafe._devices.device_lock import device_lock as device_lock
     from ftsafe._devices.device_lock import serial_copies as serial_copies
     from ftsafe._devices.oom import explain_oom as explain_oom
+    from ftsafe._errors import DeadlockError as DeadlockError
     from ftsafe._errors import FtsafeWarning as FtsafeWarning
     from ftsafe._errors import ShimError as ShimError
     from ftsafe._models.exclusive import exclusive as exclusive

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from ftsafe._patching.registry import Registry
 from ftsafe._patching.selection import resolve
+from ftsafe._sync import stalls
 from ftsafe.shims import SHIMS, load_apply
 
 TYPE_CHECKING = False  # see ftsafe.auto
@@ -28,6 +29,7 @@ def install(only: Names = None, skip: Names = None, strict: bool = False) -> Non
     With `strict`, a shim that finds its target reshaped raises ShimError, here or from the later import.
     Otherwise `status()` gives the reason and the program goes on.
     """
+    stalls.settings()  # a mistake is better named now than at the first stall
     _registry.install(*_choose(only, skip), strict=strict)
 
 

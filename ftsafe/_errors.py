@@ -1,8 +1,14 @@
 """What ftsafe raises and warns with."""
 
+import sys
+
 
 class ShimError(RuntimeError):
     """A shim found its target in a shape that it does not know. Reaches the user only under `strict=True`."""
+
+
+class DeadlockError(RuntimeError):
+    """Requests wait for each other's locks, and none of them can be let in."""
 
 
 class NotNeeded(Exception):
@@ -11,3 +17,14 @@ class NotNeeded(Exception):
 
 class FtsafeWarning(RuntimeWarning):
     """ftsafe could not keep its promise for one call, or sees a hazard that it cannot mend."""
+
+
+def warn(message: str) -> None:
+    """Warn in the name of the nearest caller that is not ftsafe's own."""
+    import warnings  # see ftsafe.auto
+
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("ftsafe._", "ftsafe.shims", "contextlib")):
+        frame = frame.f_back
+        level += "importlib._bootstrap" not in frame.f_code.co_filename  # `warnings` does not count those
+    warnings.warn(message, FtsafeWarning, stacklevel=level)

@@ -24,10 +24,10 @@ def activate() -> None:
         print(f"ftsafe: FTSAFE_AUTO={value!r} is neither 1 nor 0; ftsafe stays off", file=sys.stderr)
         return
 
-    from ftsafe._control import install
+    from ftsafe._control import _choose, _registry, install
 
     try:
         install()
     except ValueError as error:
         print(f"ftsafe: {error} Every shim is on.", file=sys.stderr)
-        install(only="all", skip=())
+        _registry.install(*_choose("all", ()))

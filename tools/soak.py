@@ -147,7 +147,7 @@ def gauges():
         "MiB": psutil.Process().memory_info().rss >> 20,
         "threads": psutil.Process().num_threads(),
         "locks": len(fork.ForkAware.living) + len(object_locks._gates),
-        "open scopes": len(request._open_layers),
+        "open scopes": len(request._open_scopes),
     }
 
 

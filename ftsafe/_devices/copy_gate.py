@@ -1,178 +1,147 @@
-"""The device gate: copies enter shared, and `empty_cache` enters alone.
+"""The copy gate: copies hold their devices shared, and `empty_cache` or a `device_lock` keeps them out.
 
-Copies are caught by a kernel for `aten::copy_` on the device's dispatch key. Every route to a copy ends there,
-no-op and CPU calls never do, and `Tensor.to` stays the object that subclasses and dynamo expect. The kernel is
-never removed, since torch cannot unregister while other threads dispatch; with no writer it only passes through.
+The allocator frees a block without waiting for a copy that another GPU has queued into it. That takes two GPUs, so
+the gate is off, and copies cost what they do on stock, until `empty_cache` finds memory on several or a program asks.
 """
 
-import warnings
-from _thread import get_ident
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 
-from ftsafe._devices.device_doors import Door, Entry
-from ftsafe._errors import FtsafeWarning
-from ftsafe._process.fork import LeafLock
+from ftsafe._errors import warn
 from ftsafe._sync import request
-from ftsafe._torch.eager import never_compiled
+from ftsafe._sync.lock import Claim, Lock
+from ftsafe._sync.modes import Access, writing
+from ftsafe._sync.object_locks import locked
+from ftsafe._torch.copies import indices_in_use, intercept_copies
 
-COPY_PATIENCE = 60.0
-EMPTY_CACHE_PATIENCE = 30.0
-JANITOR_PATIENCE = 0.5
-HOLDS_DEVICE_LOCK = "holds a device lock"
-_SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+EMPTY_CACHE_TIMEOUT = 30.0
+JANITOR_TIMEOUT = 0.5
+"""Both end in skipping the pass. A copy may be waiting, on the device, for one that is queued behind the pass."""
 
+devices = Lock("the device")
 serial_blocks: set[object] = set()
-"""The open `serial_copies` blocks. While there is one, every copy enters alone."""
+"""The open `serial_copies` blocks. While there is one, every copy holds its devices alone."""
 
-_lock = LeafLock()
-_libraries: dict[str, Any] = {}
-_doors: dict[torch.device, Door] = {}
-_doors_by_route: dict[tuple[torch.device, torch.device, int], tuple[Door, ...]] = {}
-_new_devices = Door(None)  # entered shared to add a door, so that no device appears during an empty_cache
-_introduced_peers: set[tuple[Door, ...]] = set()
-_deferred: dict[int, list[Callable[[], object]]] = {}
+_CACHE = "cached memory"
+_gated: set[str] = set()
+_drained: set[str] = set()
+"""The types whose copies from before the gate are known to have ended."""
+_introduced_peers: set[tuple[Any, Any]] = set()
+_peer_copies: dict[tuple[str, object], Any] = {}
+"""For each type and stream, the event after its last copy between two devices."""
+
+
+class _Copy(Claim):
+    pass
 
 
 def gate_copies(device_type: str) -> None:
     """Put copies to and from this type of device through the gate, from now on."""
-    if device_type in _libraries:
-        return
-    key = torch._C._dispatch_key_for_device(device_type)
-    library = torch.library.Library("aten", "IMPL")
-    with _lock:  # both calls go straight to C++
-        if device_type not in _libraries:
-            kernel = _gated(torch.library.get_kernel("aten::copy_", key).call_boxed)
-            library.m.impl("copy_", key, kernel, True)  # not library.impl, which would bar a backend's own kernel
-            _libraries[device_type] = library
+    if device_type not in _gated:
+        with locked(_gated):
+            if device_type not in _gated:
+                intercept_copies(device_type, _copy)
+                _gated.add(device_type)
 
 
-def door_of(device: torch.device) -> Door:
-    door = _doors.get(device)
-    if door is None:
-        entry = Entry(is_exclusive=False)
-        entry.enter([_new_devices], COPY_PATIENCE)
-        # "cpu" and "cpu:0" are one device.
-        door = _doors.setdefault(indexed := torch.device(device.type, device.index or 0), Door(indexed))
-        _doors[device] = door
-        entry.leave()
-    return door
+def whole(device: torch.device) -> Access:
+    """Return the mode that keeps others from copying to or from `device`, and from emptying the cache."""
+    return Access({_name(device), _CACHE}, {_name(device)})
 
 
-def _all_doors() -> list[Door]:
-    return list(dict.fromkeys(_doors.copy().values()))
+def _name(device: torch.device) -> tuple[str, int]:
+    return device.type, device.index or 0  # "cpu" and "cpu:0" are one device
 
 
-def run_alone(device_type: str, empty_cache: Callable[[], object]) -> None:
-    """Run `empty_cache` once no copy is in flight on any device, and those of this type have finished their work."""
-    if _is_inside_a_copy():
-        _deferred.setdefault(get_ident(), []).append(lambda: run_alone(device_type, empty_cache))
-    elif not _try_alone(device_type, empty_cache, EMPTY_CACHE_PATIENCE):
-        message = f"empty_cache was skipped: other threads kept a device for {EMPTY_CACHE_PATIENCE:g} s"
-        warnings.warn(message, FtsafeWarning, stacklevel=4)
+@cache
+def _access(to: torch.device, origin: torch.device, is_alone: bool, gated_types: int) -> Access:
+    ends = {_name(end) for end in (to, origin) if end.type in _gated}
+    # A cast stays on its device and stream, where the allocator does wait for it.
+    return Access(ends | {_CACHE} if ends and to != origin else ends, ends if is_alone else frozenset())
+
+
+def _copy(to: torch.device, origin: torch.device, copy: Callable[[], Any]) -> Any:
+    is_peer = to != origin and to.type == origin.type != "cpu"
+    # The first copy between two GPUs enables peer access, which remaps both devices' memory.
+    is_alone = bool(serial_blocks) or (is_peer and (to, origin) not in _introduced_peers)
+    claim = _Copy(devices, _access(to, origin, is_alone, len(_gated)), "a copy")
+    try:
+        claim.acquire()
+        result = copy()
+        if is_peer:
+            _introduced_peers.add((to, origin))
+            _note_peer_copy(origin)
+        return result
+    finally:
+        claim.release()
+
+
+def _note_peer_copy(origin: torch.device) -> None:
+    backend = torch.get_device_module(origin.type)
+    if hasattr(backend, "current_stream") and not _is_capturing(backend):
+        stream = backend.current_stream(origin)  # torch runs the copy there
+        _peer_copies[origin.type, stream] = stream.record_event()
+
+
+def _is_capturing(backend: Any) -> bool:
+    return hasattr(backend, "is_current_stream_capturing") and bool(backend.is_current_stream_capturing())
+
+
+def empty_cache_safely(device_type: str, empty_cache: Callable[[], object]) -> None:
+    copies = [block for block in request.current() if type(block) is _Copy]
+    if copies:  # a finalizer, in the middle of a copy
+        copies[-1].on_close(lambda: empty_cache_safely(device_type, empty_cache))
+    elif not _try_to_empty(device_type, empty_cache, EMPTY_CACHE_TIMEOUT):
+        warn(f"empty_cache was skipped: other threads kept a device for {EMPTY_CACHE_TIMEOUT:g} s")
 
 
 def try_empty_cache(device_type: str) -> bool:
     """Empty the cache if the devices come free at once. Return False if it was skipped."""
     empty_cache = getattr(torch.get_device_module(device_type), "empty_cache", None)
-    return (
-        empty_cache is not None and not _is_inside_a_copy() and _try_alone(device_type, empty_cache, JANITOR_PATIENCE)
-    )
+    is_copying = any(type(block) is _Copy for block in request.current())
+    return empty_cache is not None and not is_copying and _try_to_empty(device_type, empty_cache, JANITOR_TIMEOUT)
 
 
-def _try_alone(device_type: str, action: Callable[[], object], timeout: float) -> bool:
-    entry = Entry(is_exclusive=True)
-    is_nested = _new_devices.gate.holds_exclusive()
-    while entry.enter([*(doors := _all_doors()), _new_devices], timeout):
+def _try_to_empty(device_type: str, empty_cache: Callable[[], object], timeout: float) -> bool:
+    backend = getattr(torch, device_type, None)
+    indices = indices_in_use(device_type)
+    must_wait = len(indices) > 1 and not _is_capturing(backend)  # the allocator frees nothing during a capture
+    if must_wait:
+        gate_copies(device_type)
+        _wait_for_queued_work(device_type, indices)  # before other threads' copies are kept out, since it can be long
+    elif device_type not in _gated:
+        empty_cache()
+        return True
+    claim = devices.hold(writing({_CACHE}), "empty_cache()", timeout)
+    try:
         try:
-            if doors == _all_doors():
-                if not is_nested:
-                    _synchronize(device_type)
-                action()
-                return True
-        finally:
-            entry.leave()
-    return False
+            claim.acquire()
+        except TimeoutError:
+            return False
+        if must_wait:
+            _wait_for_peer_copies(device_type)
+        empty_cache()
+        return True
+    finally:
+        claim.release()
 
 
-def _synchronize(device_type: str) -> None:
-    """Wait for the devices themselves: `.to()` returns before the GPU has finished with its buffers."""
-    backend: Any = getattr(torch, device_type, None)
-    if device_type == "cuda":
-        # Synchronizing would break a graph capture, and would create a context on a GPU that has none.
-        if backend.is_initialized() and not backend._is_in_bad_fork() and not backend.is_current_stream_capturing():
-            for index in filter(torch._C._cuda_hasPrimaryContext, range(backend.device_count())):
-                backend.synchronize(index)
-    elif hasattr(backend, "synchronize"):
-        for device in {device for device in _doors.copy() if device.type == device_type and device.index is not None}:
-            backend.synchronize(*[device] * (backend.device_count() > 1))  # mps takes no argument
+def _wait_for_queued_work(device_type: str, indices: list[int]) -> None:
+    """Wait for streams and events where that will do: waiting for a whole device has to wait out a graph capture."""
+    backend = torch.get_device_module(device_type)
+    for index in indices:
+        if device_type not in _drained or not hasattr(backend, "default_stream"):
+            backend.synchronize(index)
+        else:  # with expandable segments the allocator waits for the current device's default stream, not the owner's
+            backend.default_stream(index).synchronize()
+    _drained.add(device_type)
+    _wait_for_peer_copies(device_type)
 
 
-def _is_inside_a_copy() -> bool:
-    return any(door.gate_for_this_thread().holds_shared() for door in _all_doors())
-
-
-def _gated(stock_copy: Callable[..., Any]) -> Callable[..., Any]:
-    has_overrides = torch._C._has_torch_function_variadic
-
-    @never_compiled
-    def gated_copy(keyset: Any, target: Any, source: Any, non_blocking: bool = False) -> Any:
-        if type(source) in _SCALAR_DTYPES:
-            source = _wrapped(source)
-        if has_overrides(target, source):
-            with torch._C.DisableTorchFunction():  # modes and subclasses must not see us look
-                doors = _doors_between(target, source)
-        else:
-            doors = _doors_between(target, source)
-
-        leave: Callable[[], None]
-        # The usual case, spelled out for speed: one device, with nobody in the way.
-        if len(doors) == 1 and not serial_blocks and (gate := doors[0].gate).acquire_shared(0):
-            leave = gate.release_shared
-        else:
-            leave = _enter_for_copy(doors).leave
-        try:
-            result = stock_copy(keyset, target, source, non_blocking)
-            if len(doors) > 1:
-                _introduced_peers.add(doors)
-            return result
-        finally:
-            leave()
-            if _deferred and not _is_inside_a_copy():
-                for action in _deferred.pop(get_ident(), ()):
-                    action()
-
-    return gated_copy
-
-
-def _wrapped(scalar: Any) -> Any:
-    """A number that `copy_` was given reaches a Python kernel as a number, but the stock kernel needs a tensor."""
-    is_unsigned = type(scalar) is int and scalar >= 2**63
-    with torch._C.DisableTorchFunction():
-        return torch.tensor(scalar, dtype=torch.uint64 if is_unsigned else _SCALAR_DTYPES[type(scalar)], device="cpu")
-
-
-def _doors_between(target: Any, source: Any) -> tuple[Door, ...]:
-    route = (target.device, source.device, len(_libraries))
-    doors = _doors_by_route.get(route)
-    if doors is None:
-        gated = (door_of(end) for end in route[:2] if end.type in _libraries)
-        doors = _doors_by_route[route] = tuple(dict.fromkeys(gated))
-    return doors
-
-
-def _enter_for_copy(doors: tuple[Door, ...]) -> Entry:
-    # The first copy between two GPUs enables peer access, which remaps both devices' memory.
-    entry = Entry(is_exclusive=bool(serial_blocks) or (len(doors) > 1 and doors not in _introduced_peers))
-    has_warned = False
-    while not entry.enter(doors, COPY_PATIENCE):
-        problem = f"a copy has waited {COPY_PATIENCE:g} s for another thread's device_lock"
-        if request.lookup(HOLDS_DEVICE_LOCK):
-            raise TimeoutError(f"{problem}, while holding one itself: the two are probably waiting for each other")
-        if not has_warned:
-            advice = "If that thread is waiting for this one, it should hand the work over with ftsafe.carry."
-            warnings.warn(f"{problem}. {advice}", FtsafeWarning, stacklevel=3)
-            has_warned = True
-    return entry
+def _wait_for_peer_copies(device_type: str) -> None:
+    for (kind, _), event in _peer_copies.copy().items():
+        if kind == device_type:
+            event.synchronize()

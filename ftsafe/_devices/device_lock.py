@@ -1,19 +1,15 @@
-"""The opt-in side of the device gate. Both work with or without `install()`."""
+"""The opt-in side of the copy gate. Both work with or without `install()`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from time import monotonic
 from typing import Any
 
 import torch
 
-from ftsafe._devices.copy_gate import COPY_PATIENCE, HOLDS_DEVICE_LOCK, door_of, gate_copies, serial_blocks
-from ftsafe._devices.device_doors import Door, Entry
+from ftsafe._devices.copy_gate import devices, gate_copies, serial_blocks, whole
 from ftsafe._overrides.overrides import Overrides
-from ftsafe._sync.gate import Gate
-
-# Autograd has one thread per device. Another thread's backward may be parked on it, waiting for this lock.
-_backward_on_this_thread = partial(torch.autograd.set_multithreading_enabled, False)
+from ftsafe._overrides.propagation import ExplicitBlock
 
 
 @contextmanager
@@ -25,16 +21,10 @@ def device_lock(device: Any, timeout: float = 600) -> Iterator[None]:
     """
     device = _present_device(device)
     gate_copies(device.type)
-    door, entry = door_of(device), Entry(is_exclusive=True)
-    if door.gate_for_this_thread().holds_shared():
-        raise RuntimeError(f"device_lock({str(device)!r}) was called from inside a copy, and would wait for itself")
-    if not entry.enter([door], timeout):
-        raise TimeoutError(f"other threads kept {device} for more than {timeout:g} s")
-    try:
-        with _inner_gate(door), _backward_on_this_thread():
-            yield
-    finally:
-        entry.leave()
+    claim = ExplicitBlock(devices, whole(device), f"ftsafe.device_lock({str(device)!r})")
+    claim.timeout, claim.deadline = timeout, monotonic() + timeout
+    with claim:
+        yield
 
 
 @contextmanager
@@ -46,20 +36,6 @@ def serial_copies() -> Iterator[None]:
         serial_blocks.add(scope)
         scope.on_close(lambda: serial_blocks.discard(scope))
         yield
-
-
-@contextmanager
-def _inner_gate(door: Door) -> Iterator[None]:
-    outer, inner = door.inner_gate, Gate()
-    values = {door: inner, HOLDS_DEVICE_LOCK: True}
-    try:
-        with Overrides(values, in_other_threads=_backward_on_this_thread, is_lock=True) as scope:
-            door.inner_gate = inner
-            scope.on_close(lambda: setattr(door, "inner_gate", outer))
-            yield
-    finally:
-        if inner.acquire_exclusive(COPY_PATIENCE):  # carried copies that are still in flight end first
-            inner.release_exclusive()
 
 
 def _present_device(device: Any) -> torch.device:

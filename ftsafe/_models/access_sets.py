@@ -1,7 +1,7 @@
-"""What one call needs: the objects that it reads, and those that it writes.
+"""A call's access set: the objects that it reads, and those that it writes.
 
 Classes are judged once. The tree is walked again for later calls, so that an adapter, hook or layer added since is
-not missed, but only while another thread is inside some model: a thread that is alone is not surveyed.
+not missed, but only while another thread is inside some model: a thread that is alone pays for no walk.
 """
 
 import re
@@ -14,9 +14,7 @@ from torch.nn import Module
 
 from ftsafe._models.conditions import Condition, Options, condition_of, hook_writes, hooks_on, option_writes
 from ftsafe._models.stores import Store, reach, stores_by_class
-from ftsafe._models.turnstile import Needs
-
-_NOTHING: frozenset[int] = frozenset()
+from ftsafe._sync.modes import Access, writing
 
 
 class Write(NamedTuple):
@@ -78,21 +76,20 @@ def is_pipeline(value: object) -> bool:
     )
 
 
-def needs_of_call(target: Any, entry: str, options: Options) -> Needs:
+def access_of_call(target: Any, entry: str, options: Options) -> Access:
     tree = Tree(target, *(model for model in [options.get("assistant_model")] if isinstance(model, Module)))
     found = list(writes(tree, target, entry, options))
     reads = tree.everything()
     if not found:
-        return Needs(reads, _NOTHING)
+        return Access(reads)
     if any(write.reaches_config for write in found):
-        return Needs(reads, reads)
+        return Access(reads, reads)
     parts = set(map(id, tree.parts))
-    return Needs(reads, tree.ids | parts if any(write.reaches_modules for write in found) else parts)
+    return Access(reads, tree.ids | parts if any(write.reaches_modules for write in found) else parts)
 
 
-def needs_of_block(*targets: Any) -> Needs:
-    everything = Tree(*targets).everything()
-    return Needs(everything, everything)
+def access_of_block(*targets: Any) -> Access:
+    return writing(Tree(*targets).everything())
 
 
 def writes(tree: Tree, target: Any, entry: str, options: Options) -> Iterator[Write]:

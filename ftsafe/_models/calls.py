@@ -1,107 +1,84 @@
-"""A call's or a block's way through the turnstile.
+"""A call's or a block's way through the model lock.
 
-The innermost claim lies in a layer, so work that a call hands to another thread counts as a part of it. An
-explicit block's layer is a lock, which only `ftsafe.carry` lends.
+One lock serves every model, because models overlap: they nest, and share layers and configs. A claim's mode is its
+access set, which it gets all at once, so there is no order of locks to get wrong. Work that a call hands to another
+thread counts as a part of it.
 
-The gate stays outside compiled code. Under `torch.compile(model)` it runs eagerly around the compiled forward; traced
-as a part of a larger compiled function, it is left out.
+The lock stays outside compiled code. Under `torch.compile(model)` it is taken eagerly around the compiled forward;
+traced as a part of a larger compiled function, it is left out.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from threading import current_thread, get_ident
+import _thread
+from collections.abc import Callable
 from time import monotonic
 from types import NoneType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from ftsafe._models.access_sets import needs_of_block, needs_of_call
+from ftsafe._models.access_sets import access_of_block, access_of_call
 from ftsafe._models.conditions import may_write
-from ftsafe._models.turnstile import Claim, Needs, turnstile
-from ftsafe._overrides.propagation import propagation_hooks
-from ftsafe._sync.request import Block, lookup
-from ftsafe._torch.eager import never_compiled
+from ftsafe._overrides.propagation import LOAN, ExplicitBlock, InheritedBlock
+from ftsafe._sync import request
+from ftsafe._sync.lock import Claim, Lock
+from ftsafe._sync.modes import Access
+from ftsafe._torch.eager import never_compiled, stays_eager
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+ACCESS_SET_LIFETIME = 0.05
+"""For how many seconds overlapping calls may share one access set. It bounds how long a change goes unnoticed that
+was made under running calls, without `exclusive`."""
 
-_CLAIM = "the innermost claim on a model"
-SURVEY_LIFETIME = 0.05
-"""For how many seconds overlapping calls may share one survey. It bounds how long a change goes unnoticed that was
-made under running calls, without `exclusive`."""
-
-
-def stays_eager(function: Function) -> Function:
-    """Have dynamo run a function as it is, and still compile what it calls, or inline it into a compiled caller."""
-    frames = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(function.__code__, strategy)
-    return function
-
-
+models = Lock("the model")
+_NOTHING = Access()
 never_compiled(is_dynamo_compiling)
 
 
-class _Survey(NamedTuple):
-    needs: Needs
-    changes: int
-    expiry: float
+class _Deferred(Access):
+    """An access set that is worked out only once a second request is inside some model."""
 
+    reads = writes = frozenset()
+    is_read = False
+    found: Access | None = None
+    version: object = None
+    expiry = 0.0
 
-class _Call(Claim):
-    survey: _Survey | None = None
-
-    def __init__(self, parent: Claim | None, target: Any, entry: str, options: dict[str, Any]) -> None:
-        Claim.__init__(self, parent)
+    def __init__(self, target: Any, entry: str, options: dict[str, Any]) -> None:
         self.target = target
         self.entry = entry
         self.options = options
-        self.layer = Block({_CLAIM: self})
 
-    def assess(self) -> Needs:
-        changes, now = turnstile.changes, monotonic()
+    def resolved(self) -> Access:
+        return self.found or self.assess()
+
+    def assess(self) -> Access:
+        version, now = Exclusive.version, monotonic()
         # Walking modules that another thread is running costs a small model several percent, in contended
         # reference counts. So take over what a like call has just found, if it is still inside.
-        for other in turnstile.inside():
-            survey = other.survey if type(other) is _Call else None
-            if survey and survey.changes == changes and now < survey.expiry and self._is_like(other):
+        for holder in list(models.holders):
+            other = holder.access if type(holder) is _Call else None
+            if other and (found := other.found) and other.version is version and now < other.expiry and self._is(other):
+                self.expiry = other.expiry
                 break
         else:
-            survey = _Survey(needs_of_call(self.target, self.entry, self.options), changes, now + SURVEY_LIFETIME)
-        self.survey = survey
-        return survey.needs
+            found, self.expiry = access_of_call(self.target, self.entry, self.options), now + ACCESS_SET_LIFETIME
+        self.version, self.found = version, found
+        return found
 
-    def _is_like(self, other: Any) -> bool:
+    def _is(self, other: "_Deferred") -> bool:
         return (
             other.target is self.target
             and other.entry == self.entry
-            and other.parent is self.parent is None
             and other.options.keys() == self.options.keys()
             and all(map(_are_alike, other.options.values(), map(self.options.get, other.options)))
         )
 
-    def describe(self) -> str:
-        return f"{type(self.target).__name__}.{self.entry}()"
-
     def covers(self, inner: Any, options: dict[str, Any]) -> bool:
         """Say whether a forward of `inner` needs no more than this call has."""
         if may_write(options):
-            return id(inner) in self.needs.writes
-        # The first two tests spare a thread that is alone the survey.
-        return inner is self.target or inner in _children(self.target) or id(inner) in self.needs.reads
-
-    @never_compiled
-    def begin(self) -> None:
-        if not _is_autograd_worker():
-            turnstile.enter(self)
-        self.layer.open()
-
-    @never_compiled
-    def end(self) -> None:
-        turnstile.leave(self)
-        self.layer.close()
+            return id(inner) in self.resolved().writes
+        # The first two tests spare a request that is alone the walk.
+        return inner is self.target or inner in _children(self.target) or id(inner) in self.resolved().reads
 
 
 def _are_alike(first: object, second: object) -> bool:
@@ -113,66 +90,94 @@ def _children(module: Any) -> Any:
     return module.__dict__.get("_modules", {}).values()
 
 
-def _is_autograd_worker() -> bool:
-    """A device's autograd thread recomputes checkpoints for a caller of `backward()` who may hold the model."""
-    return torch._C._current_graph_task_id() != -1 and type(current_thread()).__name__ == "_DummyThread"
+class _Call(Claim):
+    is_inherited = True
+    lock = models
+    access: _Deferred | None
+    """None once the call has ended: a context may list the claim for long, and must not keep the model alive."""
+    strangers: request.Stack = ()
+    """Calls that handed this one off, but do not own it."""
+
+    def __init__(self, target: Any, entry: str, options: dict[str, Any]) -> None:
+        self.mode = self.access = _Deferred(target, entry, options)
+        self._kind, self._entry = type(target), entry
+
+    @property
+    def what(self) -> str:  # type: ignore[override]
+        return f"{self._kind.__name__}.{self._entry}()"
+
+    @never_compiled
+    def begin(self, is_nested: bool) -> None:
+        access, version = self.access, Exclusive.version
+        assert access is not None
+        if models.holders and not is_nested:
+            self.mode = access.resolved()  # a known reader needs no mutex
+        self.acquire()
+        while version is not Exclusive.version and access.found:  # an explicit block has changed some model meanwhile
+            version, held = Exclusive.version, access.found
+            if vars(fresh := access.assess()) != vars(held):
+                self.release()
+                self.mode = fresh
+                self.acquire()
+
+    @never_compiled
+    def end(self) -> None:
+        self.release()
+        self.mode, self.access = _NOTHING, None
 
 
 @never_compiled
-def _call_for(target: Any, entry: str, options: dict[str, Any]) -> _Call | None:
-    outer = lookup(_CLAIM)
-    if type(outer) is not _Call:
-        return _Call(outer, target, entry, options)
-    if outer.thread == get_ident():
-        return None if entry == "forward" and outer.covers(target, options) else _Call(outer, target, entry, options)
+def _call_for(target: Any, entry: str, options: dict[str, Any]) -> tuple[_Call | None, bool]:
+    """Return the claim that a call needs, if any, and whether its request is inside some model already."""
+    for outer in request.blocks.get():
+        if outer.is_open and isinstance(outer, Claim) and outer.lock is models:
+            break
+    else:
+        return _Call(target, entry, options), False
+    if type(outer) is not _Call or (access := outer.access) is None:
+        return _Call(target, entry, options), True
+    if outer.thread == _thread.get_ident():
+        return None if entry == "forward" and access.covers(target, options) else _Call(target, entry, options), True
     # Handed off. A call of a layer is a part of the caller's work, but a call of the whole model is a new request.
-    call = _Call(outer, target, entry, options)
-    above: Claim | None = outer
-    while type(above) is _Call:
-        if above.target is target:
-            call.parent, call.possible_parent = above.parent, outer
-        above = above.parent
-    return call
+    call, stack = _Call(target, entry, options), request.current()
+    calls = [block for block in stack[: stack.index(LOAN) if LOAN in stack else None] if type(block) is _Call]
+    for position, above in enumerate(calls):
+        if (access := above.access) and access.target is target:
+            call.strangers = tuple(calls[: position + 1])
+    return call, True
 
 
 @stays_eager
-def through_gate(target: Any, entry: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Return `function(target, *args, **kwargs)`, called in its turn as `target`'s method `entry`."""
-    call = None if is_dynamo_compiling() else _call_for(target, entry, kwargs)
+def call_locked(target: Any, entry: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return `function(target, *args, **kwargs)`, called under the lock as `target`'s method `entry`."""
+    call, is_nested = (None, False) if is_dynamo_compiling() else _call_for(target, entry, kwargs)
     if call is None:
         return function(target, *args, **kwargs)
     try:
-        call.begin()
+        if call.strangers:
+            _disown(call)
+        call.begin(is_nested)
         return function(target, *args, **kwargs)
     finally:
         call.end()
 
 
-class _Block(Claim):
-    def __init__(self, targets: tuple[Any, ...], what: str, is_explicit: bool) -> None:
-        super().__init__(lookup(_CLAIM))
-        self._targets = targets
-        self._what = what
-        self.is_explicit = is_explicit
-        self._needs = self.assess()  # now, because the block may take the model apart
-
-    def assess(self) -> Needs:
-        return needs_of_block(*self._targets)
-
-    def describe(self) -> str:
-        return self._what
+@never_compiled
+def _disown(call: _Call) -> None:
+    before = request.current()
+    request.blocks.set(tuple(block for block in before if block not in call.strangers))
+    call.on_close(lambda: request.blocks.set(before))
 
 
-@contextmanager
-def alone_in(*targets: Any, what: str, is_explicit: bool = False, timeout: float | None = None) -> Iterator[None]:
-    """Keep other threads' calls out of `targets` for a block. `what` names the block in messages."""
-    claim = _Block(targets, what, is_explicit)
-    layer = Block({_CLAIM: claim}, is_lock=is_explicit)
-    try:
-        turnstile.enter(claim, timeout)
-        layer.open()
-        propagation_hooks.use_for(layer)
-        yield
-    finally:
-        turnstile.leave(claim)
-        layer.close()
+class Exclusive(ExplicitBlock):
+    version = object()
+    """Replaced as each such block ends, since it may have changed a model."""
+
+    def release(self) -> None:
+        Exclusive.version = object()
+        super().release()
+
+
+def alone_in(*targets: Any, what: str) -> Claim:
+    """Return a block that keeps other requests' calls out of `targets`. `what` names it in messages."""
+    return InheritedBlock(models, access_of_block(*targets), what)  # now, because the block may take the model apart

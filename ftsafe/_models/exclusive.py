@@ -1,15 +1,16 @@
-"""The opt-in side of the model gate. Both functions work with or without `install()`."""
+"""The opt-in side of the model lock. Both functions work with or without `install()`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from time import monotonic
 from typing import Any
 
 from torch.nn import Module
 
-from ftsafe._models.access_sets import Tree, is_pipeline, top_modules, writes
-from ftsafe._models.calls import alone_in
+from ftsafe._models.access_sets import Tree, access_of_block, is_pipeline, top_modules, writes
+from ftsafe._models.calls import Exclusive, alone_in, models
 from ftsafe._models.in_flight import drain
-from ftsafe._models.interceptors import add_interceptors
+from ftsafe._models.interceptors import Interceptor, add_interceptors, remove_interceptors
 from ftsafe._models.replica_sets import ReplicaSet, replica_sets_overlapping
 
 
@@ -36,17 +37,35 @@ def takes_turns(model: Any, /, **options: Any) -> list[str]:
 
 
 @contextmanager
-def _exclusive(models: tuple[Any, ...], timeout: float) -> Iterator[None]:
+def _exclusive(originals: tuple[Any, ...], timeout: float) -> Iterator[None]:
+    what, deadline = f"ftsafe.exclusive({type(originals[0]).__name__})", monotonic() + timeout
+
+    def claim_on(targets: Sequence[Any]) -> Exclusive:
+        claim = Exclusive(models, access_of_block(*targets), what)
+        claim.timeout, claim.deadline = timeout, deadline
+        drain(_intercept(targets), claim)
+        return claim
+
     with ExitStack() as held:
-        held.enter_context(_emptied(models, timeout))
-        replica_sets = replica_sets_overlapping(
-            *models
-        )  # no other thread can make a replica while the original is held
-        if replicas := tuple(replica for replica_set in replica_sets for replica in replica_set.replicas()):
-            held.enter_context(_emptied(replicas, timeout))
+        held.enter_context(claim_on(originals))
+        replica_sets = replica_sets_overlapping(*originals)  # nobody can make a replica while the original is held
+        if replicas := [replica for replica_set in replica_sets for replica in replica_set.replicas()]:
+            held.enter_context(claim_on(replicas))
         _mark_changed(replica_sets)  # from here on, get() waits for the end of the block
-        held.callback(lambda: _mark_changed(replica_sets + replica_sets_overlapping(*models)))
+        held.callback(lambda: _mark_changed(replica_sets + replica_sets_overlapping(*originals)))
         yield
+
+
+@contextmanager
+def alone_in_any(*targets: Any, what: str) -> Iterator[None]:
+    """`alone_in` that also keeps calls out of plain modules, and leaves those as it found them."""
+    claim, interceptors = alone_in(*targets, what=what), _intercept(targets)
+    try:
+        drain(interceptors, claim)
+        with claim:
+            yield
+    finally:
+        remove_interceptors(interceptors)
 
 
 def _mark_changed(replica_sets: list[ReplicaSet]) -> None:
@@ -54,14 +73,8 @@ def _mark_changed(replica_sets: list[ReplicaSet]) -> None:
         replica_set.version = object()
 
 
-def _emptied(models: tuple[Any, ...], timeout: float) -> AbstractContextManager[None]:
-    # Before the claim: a call that met no interceptor at the top will meet those further in.
-    drain(
-        [interceptor for model in models for module in top_modules(model) for interceptor in add_interceptors(module)],
-        timeout,
-    )
-    what = f"ftsafe.exclusive({type(models[0]).__name__})"
-    return alone_in(*models, what=what, is_explicit=True, timeout=timeout)
+def _intercept(targets: Sequence[Any]) -> list[Interceptor]:
+    return [each for target in targets for module in top_modules(target) for each in add_interceptors(module)]
 
 
 def _check_model(model: Any, caller: str) -> None:

@@ -2,13 +2,13 @@
 
 Such a call has left no record, and reading another thread's frames can crash a free-threaded interpreter. But for
 as long as it lasts it keeps one bound method alive, `module._call_impl`, which the collector can find. That search
-pauses the process for about as long as a full collection, once for each module.
+pauses the process for about as long as a full collection, once for each module. A claim then stands for the calls,
+until those methods are gone.
 """
 
 import gc
 import sys
 import threading
-import time
 from types import FrameType, MethodType
 from weakref import ref
 
@@ -16,36 +16,44 @@ from torch.nn import Module
 
 from ftsafe._models.interceptors import Interceptor
 from ftsafe._process import fork
+from ftsafe._sync.lock import EXCLUSIVE, Claim, Lock
 
 
-def drain(interceptors: list[Interceptor], timeout: float | None) -> None:
-    interceptors = [interceptor for interceptor in interceptors if not interceptor.has_drained]
-    if not interceptors:
-        return
-    modules = [module for interceptor in interceptors if (module := interceptor.module()) is not None]
-    calls, own = _bound_calls(modules), _own_calls(modules)
-    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+def drain(interceptors: list[Interceptor], claim: Claim) -> None:
+    """Wait as `claim` would. That is not yet the time to queue it: the calls go on to layers that are intercepted."""
+    interceptors = [each for each in interceptors if not each.has_drained]
     # The calls of threads that a fork left behind never end.
-    while sum(call() is not None for call in calls) > own and not _is_alone_after_a_fork():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"ftsafe.exclusive() waited {timeout:g} s for other threads to leave the model")
-        time.sleep(0.001)
+    if interceptors and not (fork.is_child and threading.active_count() == 1):
+        modules = [module for each in interceptors if (module := each.module()) is not None]
+        lock, own = Lock(claim.lock.name), _own_calls(modules)
+        earlier, waiter = lock.hold(EXCLUSIVE, "a call that began earlier"), lock.hold(EXCLUSIVE, claim.what)
+        earlier.never_stalls = claim.is_explicit  # its thread is not known, so it would always look parked
+        lock.holders[earlier] = True
+        waiter.timeout, waiter.deadline = claim.timeout, claim.deadline
+        calls: list[ref[MethodType]] = []
+        ended: list[object] = []
+
+        def count(call: object) -> None:
+            ended.append(call)
+            if len(ended) > len(calls) - own:
+                earlier.release()
+
+        calls += [ref(method, count) for method in _bound_calls(modules)]
+        count(None)
+        with waiter:
+            pass
     for interceptor in interceptors:
         interceptor.has_drained = True
 
 
-def _is_alone_after_a_fork() -> bool:
-    return fork.is_child and threading.active_count() == 1
-
-
-def _bound_calls(modules: list[Module]) -> list["ref[MethodType]"]:
+def _bound_calls(modules: list[Module]) -> list[MethodType]:
     ids = set(map(id, modules))
     functions = {type(module)._call_impl for module in modules}
     found = [each for each in gc.get_referrers(*functions) if type(each) is MethodType and id(each.__self__) in ids]
     # One that an object holds is not a call: Module.compile() keeps one for good. Lists and tuples are searches.
     holders = [holder for holder in gc.get_referrers(*found) if type(holder) not in (list, tuple)] if found else []
     held = set(map(id, gc.get_referents(*holders)))
-    return [ref(method) for method in found if id(method) not in held]
+    return [method for method in found if id(method) not in held]
 
 
 def _own_calls(modules: list[Module]) -> int:

@@ -17,13 +17,12 @@ from weakref import finalize, ref
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from ftsafe._models.calls import stays_eager, through_gate
+from ftsafe._models.calls import call_locked
 from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._patching.patch import Function, Patch, expect
 from ftsafe._patching.subclasses import for_each_subclass
 from ftsafe._process.fork import LeafLock
-from ftsafe._sync.request import Block
-from ftsafe._torch.eager import never_compiled
+from ftsafe._torch.eager import never_compiled, stays_eager
 
 SLOT = "_compiled_call_impl"
 MODEL_ENTRIES = r"generate(_\w+)?|encode|decode|get_\w+_features"
@@ -34,6 +33,8 @@ _lock = LeafLock()
 class Interceptor:
     has_drained = False
     """Whether the calls that began before this interceptor was there are known to have ended."""
+    users = 0
+    stop_propagating: Callable[[], object]
 
     def __init__(self, module: Module, compiled: Function | None) -> None:
         self.module = ref(module)
@@ -41,7 +42,7 @@ class Interceptor:
 
     @stays_eager
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return through_gate(self.module(), "forward", self._behind, args, kwargs)
+        return call_locked(self.module(), "forward", self._behind, args, kwargs)
 
     @stays_eager
     def _behind(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -58,8 +59,8 @@ class Interceptor:
 
 
 @stays_eager
-def _forward_through_gate(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return through_gate(module, "forward", type(module)._call_impl, args, kwargs)
+def _forward_call_locked(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return call_locked(module, "forward", type(module)._call_impl, args, kwargs)
 
 
 class _PlainInterceptor(partial[Any]):
@@ -82,7 +83,7 @@ class _ClassInterceptor:
         compiled = module.__dict__.get(SLOT)
         if is_dynamo_compiling():
             return compiled
-        return _PlainInterceptor(_forward_through_gate, module) if compiled is None else Interceptor(module, compiled)
+        return _PlainInterceptor(_forward_call_locked, module) if compiled is None else Interceptor(module, compiled)
 
     def __set__(self, module: Module, compiled: Function | None) -> None:
         module.__dict__[SLOT] = compiled
@@ -107,7 +108,7 @@ def gate_methods(patch: Patch, base: type, entries: str) -> None:
             if isinstance(value, FunctionType) and is_entry(name) and not isgeneratorfunction(value):
                 patch.wrap(kind, name, _gating(name, base))
 
-    keep_propagating(until=patch.on_undo)
+    patch.on_undo(propagation_hooks.use())
     for_each_subclass(patch, base, gate_class, leave_out=Module.__mro__)
 
 
@@ -117,31 +118,19 @@ def _gating(entry: str, base: type) -> Callable[[Function], Function]:
         def gated(*args: Any, **kwargs: Any) -> Any:
             if not args or not isinstance(args[0], base):  # a mixin serves other classes too
                 return method(*args, **kwargs)
-            return through_gate(args[0], entry, method, args[1:], kwargs)
+            return call_locked(args[0], entry, method, args[1:], kwargs)
 
         return gated
 
     return gating
 
 
-def keep_propagating(until: Callable[[Callable[[], object]], object]) -> None:
-    """Let threads and pools inherit claims until the step given to `until` runs. A call is too short to arrange it."""
-    propagation_hooks.use_for(_Until(until))
-
-
-class _Until(Block):
-    def __init__(self, until: Callable[[Callable[[], object]], object]) -> None:
-        super().__init__()
-        self._until = until
-
-    def on_close(self, step: Callable[[], object]) -> None:
-        self._until(step)
-
-
 def add_interceptors(root: Module) -> list[Interceptor]:
-    """Give `root` and its descendants an interceptor for good, down to those whose class has one. Return them."""
+    """Give `root` and its descendants an interceptor, down to those whose class has one. Return them.
+
+    They stay for good, unless the caller gives them to `remove_interceptors`.
+    """
     interceptors, seen, pending = [], set(), [root]
-    is_new = not isinstance(vars(root).get(SLOT), Interceptor)
     for module in pending:
         if module is None or id(module) in seen or _has_class_interceptor(type(module)):
             continue
@@ -150,13 +139,27 @@ def add_interceptors(root: Module) -> list[Interceptor]:
         with _lock:
             if not isinstance(interceptor := state.get(SLOT), Interceptor):
                 interceptor = state[SLOT] = Interceptor(module, interceptor)
+                # A call may hand its layers to other threads, and is too short to arrange for that itself.
+                interceptor.stop_propagating = finalize(module, propagation_hooks.use())
+            interceptor.users += 1
         interceptors.append(interceptor)
         pending += state["_modules"].values()
-    if interceptors and is_new:
+    if interceptors:
         _keep_interceptors_from_data_parallel()
-        if len(interceptors) > 1:
-            keep_propagating(until=partial(finalize, root))
     return interceptors
+
+
+def remove_interceptors(interceptors: list[Interceptor]) -> None:
+    for interceptor in interceptors:
+        with _lock:
+            interceptor.users -= 1
+            if interceptor.users or (module := interceptor.module()) is None:
+                continue
+            interceptor.stop_propagating()
+            if vars(module).get(SLOT) is interceptor:
+                del module.__dict__[SLOT]
+                if interceptor.compiled is not None:
+                    module.__dict__[SLOT] = interceptor.compiled
 
 
 def _has_class_interceptor(kind: type) -> bool:

@@ -1,13 +1,14 @@
-"""Thread scope: overrides of process-wide names that only one thread, and the work it hands off, can see.
+"""Overrides of process-wide names that only one request, and the work that it hands off, can see.
 
 Read in this order:
 
-    layers       where overrides live: a stack of layers per thread
-    handoff      how a thread or task started inside a block inherits its layers
-    stand_ins    what replaces a function or class attribute while some thread overrides it
-    flags        the same for a module's flags and classes, which are never written
-    thread_scope the block that ties these together
-    source       a function's syntax tree, checked against its running code
-    rewrite      that tree with its stores sent to a Overrides
-    confine      the one line that a shim calls
+    propagation    how a thread or task that is started inside a block inherits it
+    proxies        what replaces a function or class attribute while some request overrides it
+    flags          the same for a module's flags and classes, which are never written
+    overrides      the block that ties these together
+    rewrite        a function's syntax tree, with its stores sent to such a block
+    request_local  the one line that a shim calls
+
+Some state has to stay process-wide, and blocks that disagree on it take turns: `settings` and `environment_blocks`.
+`private_environment` is for variables that only Python code reads.
 """

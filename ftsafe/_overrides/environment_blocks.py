@@ -6,30 +6,24 @@ order hands that to the next block over the same variable, so any exit order res
 """
 
 import os
-from _thread import get_ident
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from ftsafe._overrides.propagation import HeldBlock
 from ftsafe._process.fork import LeafLock, after_fork
-from ftsafe._sync.turns import Turns
+from ftsafe._sync.lock import Lock
+from ftsafe._sync.modes import Values
 
 Wish = Mapping[str, str] | None
 """The variables that a block sets, or None for a block that clears them all."""
 
-
-def _disagree(one: Wish, other: Wish) -> bool:
-    if one is None or other is None:
-        return bool(one or other)
-    return any(other.get(name, value) != value for name, value in one.items())
+environment = Lock("the environment", nests=True)
 
 
-turns: Turns[Wish] = Turns(_disagree, patience=10)
-
-
-class _Block:
-    def __init__(self, wish: Wish) -> None:
+class _Block(HeldBlock):
+    def __init__(self, wish: Wish, what: str) -> None:
+        super().__init__(environment, Values(wish), what)
         self.wish = wish
-        self.thread = get_ident()
         self.replaced: dict[str, str | None] = {}
 
     def covers(self, name: str) -> bool:
@@ -42,8 +36,8 @@ _blocks: list[_Block] = []  # oldest first
 
 @contextmanager
 def changed(wish: Wish, what: str) -> Iterator[None]:
-    block = _Block(wish)
-    with turns.taking(wish, what):
+    block = _Block(wish, what)
+    with block:
         try:
             _begin(block)
             yield
@@ -87,4 +81,4 @@ def _write(name: str, value: str | None) -> None:
 @after_fork
 def _forget_blocks_of_other_threads() -> None:
     # Their variables stay: a child gets the environment that its parent had.
-    _blocks[:] = [block for block in _blocks if block.thread == get_ident()]
+    _blocks[:] = [block for block in _blocks if block.is_open]

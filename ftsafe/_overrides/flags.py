@@ -1,10 +1,10 @@
-"""Per-thread values for a module's flags and classes, where a dispatching function cannot stand in.
+"""Per-request values for a module's flags and classes, where a dispatching function cannot stand in.
 
-The module's own value is never written. While some thread overrides it, both kinds of reader are redirected:
+The module's own value is never written. While some request overrides it, both kinds of reader are redirected:
 
 - `module.FLAG` from outside, by giving the module a subclass with `__getattribute__`. A property would stop
   firing once the interpreter had specialised the call site.
-- `FLAG` in the module's own functions, by redirecting each to a twin whose globals look in the thread's layers.
+- `FLAG` in the module's own functions, by redirecting each to a twin whose globals look in the request's overrides.
   A function that is already running when the block begins keeps reading the module's own value.
 """
 
@@ -26,12 +26,12 @@ def flag_key(owner: object, name: str) -> tuple[int, str]:
     return id(owner), name
 
 
-def redirect_readers(module: ModuleType, name: str, layer: Block) -> None:
-    """Let `name` be overridden per thread until `layer` closes."""
+def redirect_readers(module: ModuleType, name: str, block: Block) -> None:
+    """Let `name` be overridden per request until `block` closes."""
     if module.__name__ == "torch":
         raise TypeError(f"torch.{name} cannot be scoped: it would slow every `torch.` in the process")
     for redirection in _redirections(module, name):
-        redirection.use_for(layer)
+        redirection.use_for(block)
 
 
 class _OutsideReaders(WhileInUse):
@@ -57,15 +57,15 @@ def _scoped_subclass(base: Any) -> Any:
 
     def __setattr__(module: ModuleType, name: str, value: object) -> None:
         # Code inside the block that saves and restores the flag must not publish the block's value.
-        if (layer := block_with(key := flag_key(module, name))) is None:
+        if (block := block_with(key := flag_key(module, name))) is None:
             base.__setattr__(module, name, value)
         else:
-            layer.values[key] = value
+            block.values[key] = value
 
     return type(base.__name__, (base,), {"__getattribute__": __getattribute__, "__setattr__": __setattr__})
 
 
-class _ThreadGlobals(dict[str, Any]):
+class _RequestGlobals(dict[str, Any]):
     """Globals that hold nothing, so that every read comes to `__missing__`."""
 
     def __init__(self, module: ModuleType) -> None:
@@ -84,7 +84,7 @@ class _InsideReader(WhileInUse):
         super().__init__()
         self._function = function
         self._redirect = Redirect(unredirected(function))
-        self._twin = clone(unredirected(function), namespace=_ThreadGlobals(module))
+        self._twin = clone(unredirected(function), namespace=_RequestGlobals(module))
 
     def put_in_place(self) -> None:
         # A shim's redirect on the same function must stay in front, and may have come or gone since last time.
@@ -114,10 +114,25 @@ def _redirections(module: ModuleType, name: str) -> list[WhileInUse]:
 
 def _only_reads(code: CodeType, name: str) -> bool:
     """A twin's stores to globals would be lost, so a function that makes any is left alone."""
-    if name not in names_in(code):
-        return False
-    steps = [(step.opname, step.argval) for inner in _with_nested(code) for step in get_instructions(inner)]
-    return ("LOAD_GLOBAL", name) in steps and all(opname != "STORE_GLOBAL" for opname, _ in steps)
+    return _reads(code, name) and not globals_stored_by(code)
+
+
+def unreachable_readers(module: ModuleType, name: str) -> set[str]:
+    """Return the names of the module's functions that read `name` and cannot be shown an override of it."""
+    codes = [unredirected(function).__code__ for function in _functions_in(module, vars(module), set())]
+    return {code.co_qualname for code in codes if _reads(code, name) and globals_stored_by(code)}
+
+
+def globals_stored_by(code: CodeType) -> set[str]:
+    return _globals_in(code, "STORE_GLOBAL")
+
+
+def _reads(code: CodeType, name: str) -> bool:
+    return name in names_in(code) and name in _globals_in(code, "LOAD_GLOBAL")
+
+
+def _globals_in(code: CodeType, opname: str) -> set[str]:
+    return {step.argval for inner in _with_nested(code) for step in get_instructions(inner) if step.opname == opname}
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:

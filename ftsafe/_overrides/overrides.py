@@ -1,4 +1,4 @@
-"""A block whose overrides of module and class attributes only its own thread can see."""
+"""A block whose overrides of module and class attributes only its own request can see."""
 
 from collections.abc import Hashable
 from types import ModuleType
@@ -7,13 +7,14 @@ from typing import Any, Self
 from ftsafe._overrides.flags import flag_key, redirect_readers
 from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._overrides.proxies import ABSENT, proxy_behind, proxy_for
-from ftsafe._sync.request import Block, WhileInUse, lookup
+from ftsafe._sync.generators import follow_generator
+from ftsafe._sync.request import Scope, WhileInUse, lookup
 
 
-class Overrides(Block):
+class Overrides(Scope):
     """Use once, as `with Overrides() as scope: scope.override(torch, "linspace", mine)`.
 
-    For plain per-thread values, pass a dict and read it with `request.lookup`.
+    For plain per-request values, pass a dict and read it with `request.lookup`.
     """
 
     def __enter__(self) -> Self:
@@ -21,6 +22,7 @@ class Overrides(Block):
         try:
             self.open()
             propagation_hooks.use_for(self)
+            follow_generator(self)
         except BaseException:
             self.close()
             raise
@@ -30,7 +32,7 @@ class Overrides(Block):
         self.close()
 
     def override(self, owner: object, name: str, value: object) -> None:
-        """Make `owner.name` be `value` for this scope's threads. `owner` is a module or a class."""
+        """Make `owner.name` be `value` for this request. `owner` is a module or a class."""
         if not self.is_open:  # a forked child has closed the scopes of threads that it lacks
             return
         key = self._keys.get((id(owner), name))
@@ -49,7 +51,7 @@ class Overrides(Block):
 
 
 def read(owner: object, name: str, default: Any = ABSENT) -> Any:
-    """`getattr` as the calling thread would see it if its overrides were really in place.
+    """`getattr` as the calling request would see it if its overrides were really in place.
 
     An override that calls the value it replaced must get that value from here: the proxy would call it back.
     """

@@ -1,46 +1,64 @@
 """Work handed off from inside a block sees the block's overrides while it is open, as on the stock libraries.
 
-Otherwise `with init_empty_weights(): pool.map(build, ...)` would silently allocate real weights. The standard
-library's ways to hand work off are redirectd while any block is open; `carry` serves all others.
+Otherwise `with init_empty_weights(): pool.map(build, ...)` would silently allocate real weights. While any block is
+open, the standard library's ways to hand work off are redirected, and so are its ways to wait for that work, which
+the wait-for graph has to know. `carry` serves all other ways.
 """
 
+import _thread
 import sys
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import wraps
 from multiprocessing.pool import ThreadPool
 from threading import Thread
 from typing import Any, ParamSpec, TypeVar
 
-from ftsafe._patching.patch import Function, innermost
+from ftsafe._patching.patch import Decorator, Function, innermost
 from ftsafe._patching.redirect import Redirect
 from ftsafe._sync import request
-from ftsafe._sync.request import Block, WhileInUse
+from ftsafe._sync.lock import Claim
+from ftsafe._sync.request import Block, Stack, WhileInUse
+from ftsafe._sync.waits import waiting_for
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 _LIBRARIES = ("torch", "accelerate", "transformers", "peft", "diffusers")
 _GO_BETWEENS = ("ftsafe._overrides.", "concurrent.futures.", "multiprocessing.", "threading")
+_WORK = "_ftsafe_work"
+
+LOAN = Block()
+"""Lies on top of the blocks that were lent, and not merely inherited: the work is a part of the holder's own."""
+LOAN.is_open, LOAN.is_inherited = True, False
 
 
 def carry(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Return `function` bound to the caller's open scopes: wherever it runs, it sees those that are still open.
+    """Return `function` bound to the caller's open blocks: wherever it runs, it sees those that are still open.
 
-    It also shares the caller's `device_lock` and `exclusive` blocks. `Thread`, `ThreadPoolExecutor`,
-    `ThreadPool` and `DevicePool` carry scopes by themselves, but not those two locks.
+    It also shares the caller's locks, such as `device_lock` and `exclusive`. `Thread`, `ThreadPoolExecutor`,
+    `ThreadPool` and `DevicePool` propagate the other blocks by themselves, but not those two.
     """
     if not callable(function):
         raise TypeError(f"carry() takes a callable, not {function!r}")
-    return wraps(function)(under(request.current(), function))
+    return wraps(function)(under(_lent(request.current()), function))
 
 
-def inherited() -> tuple[Block, ...]:
-    """Return the layers that work handed off by the calling thread should see."""
+def inherited() -> Stack:
+    """Return the blocks that work handed off by the calling request should see."""
     stack = request.current()
-    if not stack or not any(layer.is_lock for layer in stack) or _is_library_at_work():
-        return stack
-    return tuple(layer for layer in stack if not layer.is_lock)
+    if not holds_a_lock(stack):
+        return tuple(block for block in stack if block is not LOAN)
+    return _lent(stack) if _is_library_at_work() else tuple(block for block in stack if block.is_inherited)
+
+
+def holds_a_lock(stack: Stack) -> bool:
+    return any(isinstance(block, Claim) for block in stack)
+
+
+def _lent(stack: Stack) -> Stack:
+    return (LOAN, *(block for block in stack if block is not LOAN)) if holds_a_lock(stack) else stack
 
 
 def _is_library_at_work() -> bool:
@@ -51,20 +69,37 @@ def _is_library_at_work() -> bool:
     return frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
 
 
-def under(stack: tuple[Block, ...], function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    def carried(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+def under(stack: Stack, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    def propagated(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         with request.seeing(stack):
             return function(*args, **kwargs)
 
-    return carried
+    return propagated
 
 
-def _start_inheriting(start: Function) -> Function:
+class _Work:
+    """Where a thread's or a future's work is running, for the wait-for graph."""
+
+    def __init__(self, thread: int | None = None) -> None:
+        self.thread = thread
+
+    def running(self, function: Function) -> Function:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            self.thread = _thread.get_ident()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.thread = None
+
+        return run
+
+
+def _start(start: Function) -> Function:
     def start_thread(thread: Thread) -> None:
-        stack = inherited()
-        if not stack or thread.ident is not None:
+        # Even with nothing to inherit: from 3.14 a thread may get a copy of the context, and so of its locks.
+        if not request.current() or thread.ident is not None:
             return start(thread)  # type: ignore[no-any-return]
-        own_run, run = vars(thread).get("run"), under(stack, thread.run)
+        own_run, run = vars(thread).get("run"), under(inherited(), thread.run)
 
         def restore() -> None:
             if own_run is None:
@@ -86,14 +121,18 @@ def _start_inheriting(start: Function) -> Function:
     return start_thread
 
 
-def _submit_inheriting(submit: Function) -> Function:
+def _submit(submit: Function) -> Function:
     def submit_task(pool: object, task: Function, /, *args: Any, **kwargs: Any) -> Any:
-        stack = inherited()
         # ThreadPool shares these methods with the process pool, whose tasks are pickled.
-        if not stack or not (isinstance(pool, ThreadPool) or _runs_in_this_interpreter(pool)):
+        if not request.current() or not (isinstance(pool, ThreadPool) or _runs_in_this_interpreter(pool)):
             return submit(pool, task, *args, **kwargs)
+        work = _Work()
+        task = work.running(under(inherited(), task))
         with request.seeing(()):  # a worker that starts now will also run other callers' tasks
-            return submit(pool, under(stack, task), *args, **kwargs)
+            result = submit(pool, task, *args, **kwargs)
+        if isinstance(result, Future):
+            vars(result)[_WORK] = work
+        return result
 
     return submit_task
 
@@ -104,20 +143,70 @@ def _runs_in_this_interpreter(pool: object) -> bool:
     )
 
 
-class _StandardLibraryRedirects(WhileInUse):
+def _join(join: Function) -> Function:
+    def join_thread(thread: Thread, timeout: float | None) -> Any:
+        if not thread.is_alive():  # another thread may have its id by now
+            return join(thread, timeout)
+        with waiting_for(_Work(thread.ident), timeout):
+            return join(thread, timeout)
+
+    return join_thread
+
+
+def _result(result: Function) -> Function:
+    def wait_for_result(future: Future[Any], timeout: float | None) -> Any:
+        try:
+            if _WORK not in vars(future) or future.done():
+                return result(future, timeout)
+            with waiting_for(vars(future)[_WORK], timeout, raises=True):
+                return result(future, timeout)
+        finally:
+            del future  # its exception's traceback holds this frame
+
+    return wait_for_result
+
+
+def _works_of(tasks: Iterable[Any]) -> list[Any]:
+    return [vars(task)[_WORK] for task in tasks if _WORK in getattr(task, "__dict__", ())]
+
+
+def _wait(wait: Function) -> Function:
+    def wait_for_futures(tasks: Iterable[Any], timeout: float | None, *args: Any, **kwargs: Any) -> Any:
+        if not (works := _works_of(tasks := list(tasks))):
+            return wait(tasks, timeout, *args, **kwargs)
+        with waiting_for(works[0], timeout, *works[1:]):
+            return wait(tasks, timeout, *args, **kwargs)
+
+    return wait_for_futures
+
+
+def _as_completed(as_completed: Function) -> Function:
+    def each_as_completed(tasks: Iterable[Any], timeout: float | None) -> Iterator[Any]:
+        works, completed = _works_of(tasks := list(tasks)), as_completed(tasks, timeout)
+        del tasks  # the original lets go of each future as it yields it
+        while works and holds_a_lock(request.current()):
+            with waiting_for(works[0], timeout, *works[1:], raises=True):
+                found = [next(completed, None)]
+            if found[0] is None:
+                return
+            yield found.pop()
+        yield from completed
+
+    return each_as_completed
+
+
+class _Hooks(WhileInUse):
     def __init__(self) -> None:
         super().__init__()
-        self._redirects = []
-        for owner, name, decorator in [
-            (Thread, "start", _start_inheriting),
-            (ThreadPoolExecutor, "submit", _submit_inheriting),
-            *(
-                (ThreadPool, name, _submit_inheriting)
-                for name in ("apply_async", "_map_async", "imap", "imap_unordered")
-            ),
-        ]:
-            redirect = Redirect(innermost(owner, name))  # a tracer or mock that wraps it now may be gone later
+        self._redirects: list[tuple[Redirect, Function]] = []
+
+    def add(self, owner: object, name: str, decorator: Decorator) -> None:
+        """Have `owner.name` behave as `decorator(original)` while any block is open."""
+        redirect = Redirect(innermost(owner, name))  # a tracer or mock that wraps it now may be gone later
+        with self.lock:
             self._redirects.append((redirect, decorator(redirect.original)))
+            if self._users:
+                self.put_in_place()
 
     def put_in_place(self) -> None:
         for redirect, target in self._redirects:
@@ -128,4 +217,33 @@ class _StandardLibraryRedirects(WhileInUse):
             redirect.close()
 
 
-propagation_hooks = _StandardLibraryRedirects()
+propagation_hooks = _Hooks()
+propagation_hooks.add(Thread, "start", _start)
+propagation_hooks.add(Thread, "join", _join)
+propagation_hooks.add(ThreadPoolExecutor, "submit", _submit)
+for _name in ("apply_async", "_map_async", "imap", "imap_unordered"):
+    propagation_hooks.add(ThreadPool, _name, _submit)
+for _name in ("result", "exception"):
+    propagation_hooks.add(Future, _name, _result)
+propagation_hooks.add(futures, "wait", _wait)
+propagation_hooks.add(futures, "as_completed", _as_completed)
+
+
+class HeldBlock(Claim):
+    """A claim around code that is not ftsafe's, and so may hand work off and wait for it."""
+
+    def acquire(self) -> None:
+        super().acquire()
+        propagation_hooks.use_for(self)
+
+
+class InheritedBlock(HeldBlock):
+    """One whose purpose is to change what the work inside it sees, so that work it hands off is inside it too."""
+
+    is_inherited = True
+
+
+class ExplicitBlock(HeldBlock):
+    """One that the user asked for, to keep other threads out."""
+
+    is_explicit = True

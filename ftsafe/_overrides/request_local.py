@@ -1,26 +1,28 @@
-"""Confine an upstream save-replace-restore switch to the thread that uses it.
+"""Make an upstream save-replace-restore switch local to the request that uses it.
 
 The function is recompiled on first use, so a shim costs next to nothing at import. Where its source cannot be
 trusted, users of the switch take turns instead: that protects them and the restore, but not bystanders, and
 `status()` says so.
 """
 
+import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from inspect import isgeneratorfunction
 from types import FunctionType
 from typing import Any
 
+from ftsafe._overrides.flags import globals_stored_by, redirect_readers, unreachable_readers
 from ftsafe._overrides.overrides import Overrides
+from ftsafe._overrides.propagation import InheritedBlock
 from ftsafe._overrides.rewrite import Stores, rewritten
 from ftsafe._patching.patch import Decorator, Function, Patch, describe, expect, innermost
 from ftsafe._patching.redirect import unredirected
 from ftsafe._patching.source import SourceUnusable
-from ftsafe._sync import request
-from ftsafe._sync.turns import Turns
+from ftsafe._sync.lock import EXCLUSIVE, Lock
 
-# One queue for all switches: they replace the same attributes, and nest in any order.
-_fallback_turns: Turns[None] = Turns(lambda *_: True, patience=120)
+# One lock for all switches: they replace the same attributes, and nest in any order.
+_fallback = Lock("a library's process-wide switches")
 
 
 def make_request_local(
@@ -31,7 +33,7 @@ def make_request_local(
     prepare: Callable[[], object] | None = None,
     only: Callable[[Decorator], Decorator] = lambda always: always,
 ) -> None:
-    """Make the function or `@contextmanager` `owner.name` change `stores` for its own thread only.
+    """Make the function or `@contextmanager` `owner.name` change `stores` for its own request only.
 
     `stores` lists the attributes and globals that it replaces, or "setattr" where it computes their names.
     `prepare` runs before each entry, and `only` can leave some calls to the stock function.
@@ -39,7 +41,7 @@ def make_request_local(
     expect(owner, name, *stores)
     function = innermost(owner, name)
 
-    def confined(original: FunctionType) -> Function:
+    def local(original: FunctionType) -> Function:
         switch = _Switch(patch, describe(owner, name), original, stores, prepare)
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -52,7 +54,7 @@ def make_request_local(
 
         return generate if isgeneratorfunction(original) else call
 
-    patch.redirect_function(function, only(confined))
+    patch.redirect_function(function, only(local))
 
 
 class _Switch:
@@ -70,13 +72,15 @@ class _Switch:
         self._stores = stores
         self._prepare = prepare
         self._twin: FunctionType | None = None
+        self._flags: list[str] = []
         self._problem = ""
 
     def entry(self) -> AbstractContextManager[Function]:
         """Return the context of one entry, which gives the function to run in it."""
         if self._twin is None and not self._problem:
             try:  # threads that race here each compile an equal twin
-                self._twin = rewritten(unredirected(self._original), self._stores)
+                self._flags = _flags_of(function := unredirected(self._original), self._stores)
+                self._twin = rewritten(function, self._stores)
             except SourceUnusable as error:
                 self._problem = f"{self._label} takes turns and bystanders are exposed, because {error}"
         if self._prepare:
@@ -87,13 +91,23 @@ class _Switch:
     def _scoped(self, twin: FunctionType) -> Iterator[Function]:
         with Overrides() as scope:
             stores = Stores(scope, twin)
+            for flag in self._flags:  # now, since a closure that reads one may be made before the first store
+                redirect_readers(sys.modules[twin.__globals__["__name__"]], flag, scope)
             yield lambda *args, **kwargs: twin(stores, *args, **kwargs)
 
     @contextmanager
     def _taking_turns(self) -> Iterator[Function]:
         self._patch.fall_short(self._problem)
-        if request.lookup(_fallback_turns):  # nested, or handed off by a thread that has the turn and may wait for us
+        with InheritedBlock(_fallback, EXCLUSIVE, self._label):
             yield self._original
-            return
-        with _fallback_turns.taking(None, self._label), Overrides({_fallback_turns: True}):
-            yield self._original
+
+
+def _flags_of(function: FunctionType, stores: tuple[str, ...]) -> list[str]:
+    """Return the module globals among `stores`. Raises SourceUnusable if some reader would not see an override."""
+    flags = sorted(globals_stored_by(function.__code__).intersection(stores))
+    for flag in flags:
+        if readers := unreachable_readers(sys.modules[function.__globals__["__name__"]], flag) - {
+            function.__qualname__
+        }:
+            raise SourceUnusable(f"{', '.join(sorted(readers))} would not see its {flag}")
+    return flags

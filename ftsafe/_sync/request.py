@@ -1,25 +1,57 @@
-"""Each thread's stack of layers, and lookups through it.
+"""A request is one logical flow of work, and is known by the blocks that are open in it: overrides and held locks.
 
-A layer is a dict of overrides that belongs to one entry into a block, not to a thread. Several threads may have
-it on their stacks (see handoff), and any thread may close it. Closing empties it, so a lookup needs no lock and
-no check, and a stack that still lists it is merely untidy.
-
-The stacks live in `threading.local`. On 3.14t a ContextVar would be inherited by a pool worker started inside
-a block, and stay set there after the block had ended.
+One request may run on many threads (a task and the workers that it awaits), and many on one thread (the tasks of an
+event loop). So the blocks live in a ContextVar. A block belongs to one entry, not to a context: many contexts may
+list it, and any of them may close it. A closed block is ignored, so a context that still lists it is merely untidy.
 """
 
+from __future__ import annotations
+
+import _thread
+from _contextvars import ContextVar
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from threading import local
-from typing import Any
+from types import ModuleType
 
 from ftsafe._process.fork import LeafLock, after_fork
 
+TYPE_CHECKING = False  # see ftsafe.auto
+if TYPE_CHECKING:
+    from typing import Any
+
+Stack = tuple["Block", ...]
+"""Innermost first."""
+
+blocks: ContextVar[Stack] = ContextVar("ftsafe request", default=())
+_open_scopes: dict[Scope, bool] = {}
+_UNSET: Any = object()
+
 
 class Block:
-    """`in_other_threads` makes the context that a thread enters when it inherits this layer.
+    is_open = False
+    is_inherited = True
+    """Whether work that the request hands off sees the block without `carry`."""
+    thread: int | None = None
+    """Where the block's own code runs. None while that is a suspended generator."""
+    values: dict[Hashable, Any] = {}  # noqa: RUF012 (a Scope has its own, and nobody writes to this one)
+    _cleanup: tuple[Callable[[], object], ...] = ()
 
-    A layer that `is_lock` is not inherited automatically: the block's purpose is to keep other threads out.
+    def on_close(self, step: Callable[[], object]) -> None:
+        """`step` may run on any thread, and in a forked child."""
+        self._cleanup += (step,)
+
+    def _clean_up(self) -> None:
+        cleanup, self._cleanup = self._cleanup, ()
+        with ExitStack() as steps:
+            for step in cleanup:
+                steps.callback(step)
+
+
+class Scope(Block):
+    """A block of values for `lookup`.
+
+    `in_other_threads` makes the context that a thread enters when the scope comes to it, for state that torch keeps
+    by thread.
     """
 
     def __init__(
@@ -27,34 +59,82 @@ class Block:
         values: dict[Hashable, Any] | None = None,
         *,
         in_other_threads: Callable[[], AbstractContextManager[object]] | None = None,
-        is_lock: bool = False,
     ) -> None:
         self.values = {} if values is None else values
         self.in_other_threads = in_other_threads
-        self.is_lock = is_lock
-        self._cleanup: list[Callable[[], object]] = []
-
-    @property
-    def is_open(self) -> bool:
-        return self in _open_layers
+        self.threads = {_thread.get_ident()}
+        """Those on which that state is in place."""
 
     def open(self) -> None:
-        _open_layers[self] = True
-        _thread.stack = (self, *current())
+        self.thread = _thread.get_ident()
+        self.is_open = _open_scopes[self] = True
+        blocks.set((self, *current()))
 
     def close(self) -> None:
-        if _open_layers.pop(self, False):
+        if _open_scopes.pop(self, False):
+            self.is_open = False
             self.values.clear()
-            _thread.stack = current()
-            if self._cleanup:  # a model's call has none, and an ExitStack would be much of its cost
-                with ExitStack() as steps:
-                    for step in self._cleanup:
-                        steps.callback(step)
-                    self._cleanup.clear()
+            self._clean_up()
 
-    def on_close(self, step: Callable[[], object]) -> None:
-        """`step` may run on any thread, and in a forked child."""
-        self._cleanup.append(step)
+
+class _View(ModuleType):
+    """dynamo cannot trace `ContextVar.get`. But it reads a module's attribute for real, and guards on what it finds."""
+
+    @property
+    def overrides(self) -> list[dict[Hashable, Any]]:
+        return [block.values for block in blocks.get() if block.values]
+
+
+_view = _View(f"{__name__}.view")
+
+
+def lookup(key: Hashable, default: Any = None) -> Any:
+    """Return the innermost value for `key` that the calling request can see."""
+    for values in _view.overrides:
+        value = values.get(key, _UNSET)
+        if value is not _UNSET:
+            return value
+    return default
+
+
+def block_with(key: Hashable) -> Scope | None:
+    return next((block for block in blocks.get() if key in block.values and isinstance(block, Scope)), None)
+
+
+def current() -> Stack:
+    """Return the calling request's open blocks."""
+    return tuple([block for block in blocks.get() if block.is_open])
+
+
+@contextmanager
+def seeing(stack: Stack) -> Iterator[None]:
+    """Make `stack` all that the caller sees, for the length of the block."""
+    before = blocks.get()
+    blocks.set(stack)
+    try:
+        with on_this_thread(stack):
+            yield
+    finally:
+        # A generator may have opened a block meanwhile, and still be suspended inside it.
+        blocks.set((*(block for block in current() if block not in stack and block not in before), *before))
+
+
+@contextmanager
+def on_this_thread(stack: Stack) -> Iterator[None]:
+    """Put in place what the scopes need on each thread. Having a scope in the context does not show that it is."""
+    thread = _thread.get_ident()
+    with ExitStack() as contexts:
+        for scope in reversed(stack):
+            if isinstance(scope, Scope) and scope.in_other_threads and scope.is_open and thread not in scope.threads:
+                contexts.enter_context(scope.in_other_threads())
+                scope.threads.add(thread)
+                contexts.callback(scope.threads.discard, thread)
+        yield
+
+
+def survives_fork(block: Block) -> bool:
+    """In a forked child: say whether the block's code can still run, and so end it."""
+    return block in blocks.get() or block.thread == _thread.get_ident()
 
 
 class WhileInUse:
@@ -65,12 +145,16 @@ class WhileInUse:
     def __init__(self) -> None:
         self._users = 0
 
-    def use_for(self, layer: Block) -> None:
+    def use_for(self, block: Block) -> None:
+        block.on_close(self.use())
+
+    def use(self) -> Callable[[], None]:
+        """Return the step that ends this use."""
         with self.lock:
             if not self._users:
                 self.put_in_place()
             self._users += 1
-            layer.on_close(self._release)
+        return self._release
 
     def put_in_place(self) -> None:
         raise NotImplementedError
@@ -85,55 +169,10 @@ class WhileInUse:
                 self.take_away()
 
 
-class _ThreadState(local):
-    def __init__(self) -> None:
-        # Given a class default, dynamo (torch 2.11) guards on a `__dict__` that is not the thread's, and code
-        # compiled outside a block is then reused inside one.
-        self.stack: tuple[Block, ...] = ()  # innermost first
-
-
-_thread = _ThreadState()
-_open_layers: dict[Block, bool] = {}
-_UNSET: Any = object()
-
-
-def lookup(key: Hashable, default: Any = None) -> Any:
-    """Return the innermost value for `key` that the calling thread can see."""
-    for layer in _thread.stack:
-        value = layer.values.get(key, _UNSET)
-        if value is not _UNSET:
-            return value
-    return default
-
-
-def block_with(key: Hashable) -> Block | None:
-    return next((layer for layer in _thread.stack if key in layer.values), None)
-
-
-def current() -> tuple[Block, ...]:
-    """Return the calling thread's open layers, innermost first."""
-    stack: tuple[Block, ...] = getattr(_thread, "stack", ())  # a finalizer can close a layer during `__init__`
-    return stack and tuple(filter(_open_layers.__contains__, stack))
-
-
-@contextmanager
-def seeing(layers: tuple[Block, ...]) -> Iterator[None]:
-    """Make `layers` the calling thread's whole stack for the length of the block."""
-    before, _thread.stack = _thread.stack, layers
-    try:
-        with ExitStack() as contexts:
-            for layer in reversed(layers):
-                if layer.in_other_threads and layer.is_open and layer not in before:
-                    contexts.enter_context(layer.in_other_threads())
-            yield
-    finally:
-        # A generator may have opened a layer in the block and still be suspended inside it.
-        _thread.stack = (*(layer for layer in current() if layer not in layers), *before)
-
-
 @after_fork
-def _close_layers_of_other_threads() -> None:
-    global _open_layers
-    _open_layers = {layer: True for layer in _open_layers}  # noqa: C420 (see fork)
-    for layer in _open_layers.keys() - _thread.stack:
-        layer.close()
+def _close_scopes_of_other_threads() -> None:
+    global _open_scopes
+    _open_scopes = {scope: True for scope in _open_scopes}  # noqa: C420 (see fork)
+    for scope in list(_open_scopes):
+        if not survives_fork(scope):
+            scope.close()

@@ -10,10 +10,19 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def never_compiled(function: Function) -> Function:
     """Mark a function that torch calls back, so that under `torch.compile` it and its callees run as they are."""
+    return _skipped(function, callees="SKIP")
+
+
+def stays_eager(function: Function) -> Function:
+    """Have dynamo run a function as it is, and still compile what it calls, or inline it into a compiled caller."""
+    return _skipped(function, callees="DEFAULT")
+
+
+def _skipped(function: Function, callees: str) -> Function:
     frames = torch._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):  # from torch 2.7
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, getattr(frames._FrameAction, callees))
+        frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 

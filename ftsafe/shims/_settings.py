@@ -3,8 +3,8 @@
 from inspect import signature
 from typing import Any
 
+from ftsafe._overrides.settings import holding
 from ftsafe._patching.patch import Function, Patch
-from ftsafe._sync.settings import holding
 from ftsafe._torch.eager import unless_compiling
 
 

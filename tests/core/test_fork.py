@@ -8,7 +8,7 @@ pytestmark = pytest.mark.every_stack
 
 
 @pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="only free-threaded objects have locks")
-@pytest.mark.parametrize("table", ["request._open_layers", "ForkAware.living"])
+@pytest.mark.parametrize("table", ["request._open_scopes", "ForkAware.living"])
 def test_a_child_does_not_wait_for_the_lock_inside_one_of_our_tables(table):
     run_program(f"""
         import ctypes, os, signal, threading

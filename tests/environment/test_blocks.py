@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ftsafe
-from ftsafe._overrides.environment_blocks import turns
+from ftsafe._overrides.environment_blocks import environment
 from support import LIMIT, elsewhere, spawn, wait_until
 
 pytestmark = [pytest.mark.every_stack, pytest.mark.usefixtures("shims")]
@@ -30,10 +30,8 @@ def block_for(wish):
 @given(wishes, st.data())
 def test_any_exit_order_restores_the_original_and_keeps_the_open_blocks_values(wishes, data):
     before, blocks = dict(os.environ), {number: block_for(wish) for number, wish in enumerate(wishes)}
-    with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(turns, "patience", 0)  # so that blocks which disagree overlap too
-        for block in blocks.values():
-            elsewhere(block.__enter__)
+    for block in blocks.values():
+        block.__enter__()  # one request's, so that blocks which disagree overlap too
     for number in data.draw(st.permutations(list(blocks))):
         blocks.pop(number).__exit__(None, None, None)
         expected = before
@@ -72,16 +70,16 @@ def test_blocks_that_agree_share_and_others_wait_their_turn():
     with patch_environment(ft_a=1):
         assert elsewhere(value_inside, ft_a="1", ft_b=2) == "1"
         waiting = spawn(value_inside, ft_a=2)
-        wait_until(lambda: turns.waiting)
+        wait_until(lambda: environment.queue)
         assert os.environ["FT_A"] == "1"
     assert waiting.result(LIMIT) == "2"
 
 
 def test_a_block_that_waits_for_a_disagreeing_one_is_warned_not_hung(monkeypatch):
-    monkeypatch.setattr(turns, "patience", 0.01)
+    monkeypatch.setenv("FTSAFE_STALL_TIMEOUT", "0.05")
 
     def warned():
-        with pytest.warns(ftsafe.FtsafeWarning, match=r"patch_environment\(FT_A\) waited"):
+        with pytest.warns(ftsafe.FtsafeWarning, match=r"patch_environment\(FT_A\) needs the environment"):
             return value_inside(ft_a=2)
 
     with patch_environment(ft_a=1):

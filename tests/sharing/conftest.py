@@ -4,7 +4,7 @@ from contextlib import contextmanager
 import pytest
 
 import ftsafe
-from ftsafe._models.turnstile import turnstile
+from ftsafe._models.calls import models
 from support import LIMIT, SHARING_SHIMS, spawn, wait_until
 
 
@@ -13,7 +13,7 @@ def gated():
     """The sharing shims on, for one test, which must leave nobody inside a model."""
     with ftsafe.patched(only=SHARING_SHIMS):
         yield
-    wait_until(lambda: not turnstile._inside and not turnstile.waiting)
+    wait_until(lambda: not models.holders and not models.queue)
 
 
 @pytest.fixture
@@ -47,9 +47,9 @@ def queued():
     """Start a job on another thread, see that it has to wait for its turn, and return its Future."""
 
     def start(job):
-        before = turnstile.waiting
+        before = len(models.queue)
         future = spawn(job)
-        wait_until(lambda: turnstile.waiting > before or future.done())
+        wait_until(lambda: len(models.queue) > before or future.done())
         assert not future.done(), future.exception() or "it did not wait"
         return future
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import ftsafe
-from ftsafe._models.turnstile import turnstile
+from ftsafe._models.calls import models
 from ftsafe.stress.models import tiny_llama, tiny_unet, token_ids
 from ftsafe.stress.scenarios._sharing import diffusion_pipeline, tiny_lora
 from support import LIMIT, elsewhere, spawn
@@ -117,7 +117,11 @@ def test_a_call_that_waited_sees_that_the_block_made_its_model_stateful(gated, q
         def forward(self, values):
             self.last = values
             is_alone.append(
-                all(claim.needs.writes for claim in turnstile._inside if claim.thread == threading.get_ident())
+                all(
+                    claim.mode.resolved().writes
+                    for claim in list(models.holders)
+                    if claim.thread == threading.get_ident()
+                )
             )
             return values
 

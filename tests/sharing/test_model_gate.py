@@ -14,7 +14,7 @@ from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
 import ftsafe
-from ftsafe._models import calls, turnstile
+from ftsafe._models import calls
 from ftsafe.stress.models import llama_config, tiny_llama, tiny_unet, token_ids
 from ftsafe.stress.scenarios._sharing import diffusion_pipeline, draw, rope_llama, tiny_lora, word_tokenizer
 from support import LIMIT, elsewhere
@@ -58,37 +58,37 @@ def test_stateful_models_that_share_only_a_config_run_together(parked):
 
 
 @pytest.fixture
-def surveys(monkeypatch):
-    """The options of each call that is surveyed. The clock stands still."""
-    surveyed, survey = [], calls.needs_of_call
+def walks(monkeypatch):
+    """The options of each call that has its access set worked out. The clock stands still."""
+    walked, walk = [], calls.access_of_call
     monkeypatch.setattr(calls, "monotonic", lambda: 0)
-    monkeypatch.setattr(calls, "needs_of_call", lambda *call: surveyed.append(call[2]) or survey(*call))
-    return surveyed
+    monkeypatch.setattr(calls, "access_of_call", lambda *call: walked.append(call[2]) or walk(*call))
+    return walked
 
 
-def test_like_calls_that_overlap_share_a_survey_and_a_writing_one_does_not(parked, queued, surveys):
+def test_like_calls_that_overlap_share_an_access_set_and_a_writing_one_does_not(parked, queued, walks):
     model = tiny_llama()
     with parked(model.lm_head, lambda: model(input_ids=IDS, debug_io=None)):
         model(input_ids=IDS + 1, debug_io=None)
-        surveys.clear()
+        walks.clear()
         model(input_ids=IDS + 2, debug_io=None)
-        assert surveys == []
-        writer = queued(lambda: calls.through_gate(model, "forward", lambda *_, **__: 1, (), WRITING))
+        assert walks == []
+        writer = queued(lambda: calls.call_locked(model, "forward", lambda *_, **__: 1, (), WRITING))
     assert writer.result(LIMIT)
 
 
 @pytest.mark.parametrize("after", ["its lifetime", "an exclusive block"])
-def test_a_shared_survey_is_dropped_after(after, parked, queued, surveys, monkeypatch):
+def test_a_shared_access_set_is_dropped_after(after, parked, queued, walks, monkeypatch):
     model = tiny_llama()
     with parked(model.lm_head, lambda: model(IDS)):
         model(IDS)
         model.model.rotary_emb.rope_type = "dynamic"
         if after == "its lifetime":
-            monkeypatch.setattr(calls, "monotonic", lambda: calls.SURVEY_LIFETIME)
+            monkeypatch.setattr(calls, "monotonic", lambda: calls.ACCESS_SET_LIFETIME)
         else:
             with ftsafe.exclusive(tiny_llama()):
                 pass
-        writer = queued(lambda: calls.through_gate(model, "forward", lambda _: 1, (), {}))
+        writer = queued(lambda: calls.call_locked(model, "forward", lambda _: 1, (), {}))
     assert writer.result(LIMIT)
 
 
@@ -133,8 +133,7 @@ def test_a_forward_may_hand_its_layers_to_another_thread():
             assert model(IDS, pool)
 
 
-def test_a_whole_call_handed_off_from_inside_a_call_is_let_in_once_that_is_idle(monkeypatch):
-    monkeypatch.setattr(turnstile, "KIN_PATIENCE", 0.1)
+def test_a_whole_call_handed_off_from_inside_a_call_is_let_in_while_that_waits_for_it():
     model = rope_llama("dynamic")
     with ThreadPoolExecutor(1) as pool:
 

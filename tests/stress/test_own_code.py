@@ -13,53 +13,11 @@ from ftsafe._overrides.overrides import Overrides
 from ftsafe._patching import registry
 from ftsafe._patching.shim import Shim
 from ftsafe._sync import request
-from ftsafe._sync.gate import Gate
 from ftsafe.stress import explore
 
 
 def assert_clears(exploration):
     assert exploration.failure is None, str(exploration)
-
-
-def gate_users(gate_class=Gate):
-    def setup():
-        return SimpleNamespace(gate=gate_class(), inside=[])
-
-    def writer(state):
-        with state.gate.exclusive():
-            state.inside.append("writer")
-            assert state.inside == ["writer"], "a writer had company"
-            state.inside.remove("writer")
-
-    def reader(state):
-        with state.gate.shared(), state.gate.shared():
-            state.inside.append("reader")
-            state.inside.remove("reader")
-
-    return partial(explore, writer, reader, writer, setup=setup, check=lambda state: not state.gate.waiting)
-
-
-def test_the_gate_excludes_and_never_strands_a_waiter():
-    assert_clears(gate_users()(schedules=450))
-
-
-def test_a_gate_without_its_mutex_is_caught():
-    class Unguarded(Gate):
-        def __init__(self):
-            super().__init__()
-            self._mutex = nullcontext()
-
-    assert gate_users(Unguarded)(schedules=2000).failure
-
-
-def test_a_gate_that_does_not_look_again_before_it_waits_is_caught():
-    class Forgetful(Gate):
-        def _wait(self, waiter, timeout):
-            with self._mutex:
-                self._queue.append(waiter)
-            return waiter.alarm.acquire()
-
-    assert gate_users(Forgetful)(schedules=2000).failure.kind == "deadlock"
 
 
 def scope_users():
@@ -86,7 +44,8 @@ def test_scopes_keep_overrides_apart_and_leave_nothing_behind():
 
 
 def test_scopes_that_share_one_stack_are_caught(monkeypatch):
-    monkeypatch.setattr(request, "_thread", SimpleNamespace(stack=()))
+    shared = [()]
+    monkeypatch.setattr(request, "blocks", SimpleNamespace(get=lambda: shared[-1], set=shared.append))
     assert isinstance(scope_users()(schedules=2000).failure.error, AssertionError)
 
 

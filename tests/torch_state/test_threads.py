@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import TrainingArguments
 
 import ftsafe
-from ftsafe._sync import object_locks, settings
+from ftsafe._sync import object_locks
 from support import LIMIT, elsewhere, run_program, spawn
 
 pytestmark = pytest.mark.every_stack
@@ -45,11 +45,10 @@ def test_backend_flags_come_back_after_any_exit_order(backends, data):
     def flags():
         return torch.backends.cuda.math_sdp_enabled(), torch.backends.cuda.flash_sdp_enabled()
 
-    with ftsafe.patched(only="torch.backend_flags"), pytest.MonkeyPatch.context() as patches:
-        patches.setattr(settings.turns, "patience", 0)  # so that blocks which disagree overlap too
+    with ftsafe.patched(only="torch.backend_flags"):
         blocks = {number: sdpa_kernel(backend) for number, backend in enumerate(backends)}
         for block in blocks.values():
-            elsewhere(block.__enter__)
+            block.__enter__()  # one request's, so that blocks which disagree overlap too
         for number in data.draw(st.permutations(list(blocks))):
             newest = backends[max(blocks)]
             assert flags() == (newest == SDPBackend.MATH, newest != SDPBackend.MATH)
@@ -98,7 +97,7 @@ def test_a_compile_waits_for_another_threads_trace_instead_of_reverting_its_patc
 
 def test_module_locks_leave_no_entry_behind(shims):
     nn.Sequential(nn.LazyLinear(1), nn.ReLU()).double()(torch.ones(1).double())
-    assert not object_locks._gates
+    assert not object_locks.objects.holders
 
 
 def test_accelerator_scopes_are_private_and_quiet(shims, tmp_path):

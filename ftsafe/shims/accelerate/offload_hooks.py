@@ -11,9 +11,10 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from ftsafe._models.calls import alone_in, stays_eager, through_gate
-from ftsafe._models.interceptors import keep_propagating
+from ftsafe._models.calls import alone_in, call_locked
+from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe._torch.eager import stays_eager
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
@@ -50,7 +51,7 @@ def _gate_forwards(module: ModuleType, patch: Patch) -> None:
         def gated(hooked: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not is_on:
                 return hooked_forward(hooked, *args, **kwargs)
-            return through_gate(hooked, "forward", hooked_forward, args, kwargs)
+            return call_locked(hooked, "forward", hooked_forward, args, kwargs)
 
         return gated
 
@@ -64,5 +65,5 @@ def _gate_forwards(module: ModuleType, patch: Patch) -> None:
 
         return add_hook_with_gate
 
-    keep_propagating(until=patch.on_undo)
+    patch.on_undo(propagation_hooks.use())
     patch.redirect(module, "add_hook_to_module", with_gate)

@@ -13,10 +13,10 @@ from types import ModuleType
 from typing import Any
 
 from ftsafe._patching.patch import Function, Patch, expect
-from ftsafe._sync.gate import Gate
+from ftsafe._sync.lock import EXCLUSIVE, Lock
 
 _INDEX = "index.json"
-_writers = Gate()
+_writers = Lock("the offload index")
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
@@ -30,7 +30,11 @@ def _atomic(save: Function) -> Function:
             return save(index, offload_folder)
         final = os.path.realpath(os.path.join(offload_folder, _INDEX))
         folder = os.path.dirname(final)
-        with _writers.exclusive(), _locked(folder), TemporaryDirectory(prefix=".index-", dir=folder) as scratch:
+        with (
+            _writers.hold(EXCLUSIVE, "save_offload_index()"),
+            _locked(folder),
+            TemporaryDirectory(prefix=".index-", dir=folder) as scratch,
+        ):
             draft = os.path.join(scratch, _INDEX)
             with suppress(FileNotFoundError):
                 shutil.copy(final, draft)

@@ -4,10 +4,10 @@ from types import ModuleType
 from typing import Any
 
 from ftsafe._patching.patch import Function, Patch, expect
-from ftsafe._sync.gate import Gate
+from ftsafe._sync.lock import EXCLUSIVE, Lock
 
 # One for all three: each builds or reads the others.
-_building = Gate()
+_building = Lock("accelerate's shared state")
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
@@ -19,7 +19,7 @@ def apply(module: ModuleType, patch: Patch) -> None:
 
 def _alone(stock: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
-        with _building.exclusive():
+        with _building.hold(EXCLUSIVE, f"{stock.__qualname__}()"):
             return stock(*args, **kwargs)
 
     return call

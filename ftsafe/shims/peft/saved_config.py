@@ -1,6 +1,5 @@
 """`save_pretrained` sets `inference_mode` on the live config while it writes it, so saves of one config take turns."""
 
-from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
@@ -17,9 +16,7 @@ def apply(module: ModuleType, patch: Patch) -> None:
 
 def _in_turn(save: Function) -> Function:
     def save_in_turn(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as turns:
-            for config in sorted(self.peft_config.values(), key=id):  # models may share configs
-                turns.enter_context(locked(config))
+        with locked(*self.peft_config.values(), what="save_pretrained()"):  # models may share configs
             return save(self, *args, **kwargs)
 
     return save_in_turn

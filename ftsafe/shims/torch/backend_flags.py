@@ -3,13 +3,15 @@
 from types import ModuleType
 from typing import Any
 
+from ftsafe._overrides.propagation import propagation_hooks
+from ftsafe._overrides.settings import holding
 from ftsafe._patching.block_classes import Block, redirect_block_class
 from ftsafe._patching.patch import Patch
-from ftsafe._sync.settings import holding
 from ftsafe.shims._settings import take_turns
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:
+    patch.on_undo(propagation_hooks.use())  # an attention layer may enter a block in every call
     take_turns(patch, torch.nn.attention, "sdpa_kernel", "sdpa_kernel")
     backends = [getattr(torch.backends, name, None) for name in ("cudnn", "mkldnn", "nnpack", "miopen", "opt_einsum")]
     for backend in filter(None, [torch.backends, *backends]):

@@ -22,8 +22,7 @@ import torch
 
 from ftsafe._errors import FtsafeWarning, NotNeeded, ShimError
 from ftsafe._patching.patch import Function, Patch, expect
-from ftsafe._sync import request
-from ftsafe.shims.torch._tracing_lock import turn
+from ftsafe.shims.torch._tracing_lock import is_tracing
 
 # `movslq OFFSET(%register), %register` with a four-byte offset of 8 to 64 KiB. No other structure that the
 # function reads is that large.
@@ -46,7 +45,7 @@ def apply(module: ModuleType, patch: Patch) -> None:
     main_thread = threading.main_thread().ident
 
     def is_at_risk() -> bool:
-        return threading.get_ident() != main_thread and not request.lookup(turn)  # export cannot do without dynamo
+        return threading.get_ident() != main_thread and not is_tracing()  # export cannot do without dynamo
 
     def get_stance(stance: Any) -> Any:
         return "force_eager" if is_at_risk() else vars(stance)["stance"]

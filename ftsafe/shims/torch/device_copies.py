@@ -1,28 +1,18 @@
-"""Put copies and `empty_cache` through the device gate, for every accelerator that this torch can drive.
+"""Put `empty_cache` through the copy gate, for every accelerator that this torch can drive.
 
-Nothing is probed: asking whether a GPU is present can initialise the driver, and a kernel on an unused
-dispatch key costs nothing.
+Nothing is probed here, since asking whether a GPU is present can initialise the driver. The gate turns itself on.
 """
 
 from collections.abc import Callable
 from types import ModuleType
 
-from ftsafe._devices.copy_gate import gate_copies, run_alone
-from ftsafe._errors import ShimError
+from ftsafe._devices.copy_gate import empty_cache_safely
 from ftsafe._patching.patch import Function, Patch
+from ftsafe._torch.copies import built_accelerators
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:
-    if not hasattr(torch.library, "get_kernel"):
-        raise ShimError("the device gate needs torch.library.get_kernel, from torch 2.9")
-
-    built = {
-        "cuda": torch.backends.cuda.is_built(),
-        "xpu": torch.xpu._is_compiled(),
-        "mps": torch.backends.mps.is_built(),
-    }
-    for device_type in filter(built.get, built):
-        gate_copies(device_type)
+    for device_type in built_accelerators():
         patch.redirect(getattr(torch, device_type), "empty_cache", _alone_on(lambda kind=device_type: kind))  # type: ignore[misc]
 
     if hasattr(torch.accelerator, "empty_cache"):
@@ -30,7 +20,6 @@ def apply(torch: ModuleType, patch: Patch) -> None:
         patch.redirect(torch.accelerator, "empty_cache", current_type)
 
     def gate_plug_in(device_type: str) -> None:
-        gate_copies(device_type)
         backend = getattr(torch, device_type)
         if hasattr(backend, "empty_cache"):  # the backend may be a module, a class or an instance
             gated = _alone_on(lambda: device_type)(backend.empty_cache)
@@ -54,7 +43,7 @@ def apply(torch: ModuleType, patch: Patch) -> None:
 def _alone_on(device_type: Callable[[], str]) -> Callable[[Function], Function]:
     def decorate(stock: Function) -> Function:
         def empty_cache(*args: object, **kwargs: object) -> None:
-            run_alone(device_type(), lambda: stock(*args, **kwargs))
+            empty_cache_safely(device_type(), lambda: stock(*args, **kwargs))
 
         return empty_cache
 

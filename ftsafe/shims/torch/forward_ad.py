@@ -1,13 +1,12 @@
 """Forward-mode AD has one level for the whole process, so two threads' `jvp` calls count as nested."""
 
-from _thread import get_ident
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
+from ftsafe._overrides.settings import holding
 from ftsafe._patching.block_classes import Block, redirect_block_class
 from ftsafe._patching.patch import Function, Patch
-from ftsafe._sync.settings import holding
 from ftsafe._torch.eager import unless_compiling
 
 
@@ -17,8 +16,8 @@ def apply(torch: ModuleType, patch: Patch) -> None:
 
 
 def _jvp_alone(stock: Function) -> Function:
-    return lambda: _alone(stock())
+    return lambda *args, **kwargs: _alone(stock(*args, **kwargs))
 
 
 def _alone(stock: Block) -> AbstractContextManager[Any]:
-    return holding("forward-mode AD", get_ident(), lambda: stock)  # no two threads agree
+    return holding("forward-mode AD", object(), lambda: stock)  # no two requests agree

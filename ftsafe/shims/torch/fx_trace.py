@@ -13,28 +13,28 @@ from ftsafe._overrides.overrides import Overrides
 from ftsafe._patching.patch import Function, Patch, expect, mentions
 from ftsafe._sync import request
 from ftsafe._torch.eager import unless_compiling
-from ftsafe.shims.torch._tracing_lock import DYNAMO, turn
+from ftsafe.shims.torch._tracing_lock import include_compiles, only_for_the_tracer, traced, tracing_alone
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    if module.__name__ == DYNAMO:
-        turn.share_with(module)
+    if module.__name__.endswith(".convert_frame"):
+        include_compiles(module, patch)
     elif module is torch:
         _mend_symbolic_trace(torch.fx._symbolic_trace, patch)
     elif hasattr(module, "HFTracer"):  # transformers 4 patches torch's factories before it calls fx
-        patch.wrap(module.HFTracer, "trace", turn.taking)
+        patch.wrap(module.HFTracer, "trace", tracing_alone)
     else:
-        patch.wrap(module._MakefxTracer, "trace", turn.taking)
+        patch.wrap(module._MakefxTracer, "trace", tracing_alone)
 
 
 def _mend_symbolic_trace(fx: ModuleType, patch: Patch) -> None:
     expect(fx.Tracer, "trace", "patch_method", "__call__")
     expect(fx._PatchedFnSetAttr, "patch", "setattr", "frame_dict", "fn_name", "new_fn")
 
-    def confined(stock_trace: Function) -> Function:
-        # The turn's holder owns fx's patcher, so for the length of a trace its methods can be replaced.
+    def for_this_request(stock_trace: Function) -> Function:
+        # The lock's holder owns fx's patcher, so for the length of a trace its methods can be replaced.
         def trace(*args: Any, **kwargs: Any) -> Any:
-            with turn.taken(), Overrides() as scope:
+            with traced("an fx trace", args), Overrides() as scope:
                 if not request.lookup(_patch_for_this_thread):
                     scope.values[_patch_for_this_thread] = True
                     scope.override(fx._PatchedFnSetAttr, "patch", _patch_for_this_thread)
@@ -43,10 +43,10 @@ def _mend_symbolic_trace(fx: ModuleType, patch: Patch) -> None:
 
         return trace
 
-    patch.redirect(fx.Tracer, "trace", confined)
+    patch.redirect(fx.Tracer, "trace", for_this_request)
     if "_is_fx_tracing_flag" in mentions(fx, "is_fx_tracing"):  # later versions keep it per thread
         for name in {"is_fx_tracing", "is_fx_symbolic_tracing"} & set(vars(fx)):
-            patch.redirect(fx, name, unless_compiling(turn.hiding))
+            patch.redirect(fx, name, unless_compiling(only_for_the_tracer))
 
 
 def _patch_for_this_thread(change: Any) -> None:

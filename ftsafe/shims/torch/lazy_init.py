@@ -18,7 +18,7 @@ def apply(torch: ModuleType, patch: Patch) -> None:
 
 def _once(stock: Function) -> Function:
     def infer_parameters(self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
-        with locked(module):
+        with locked(module, what="a lazy module's first call"):
             if hasattr(module, "_initialize_hook"):  # the thread that initialised it has removed this
                 stock(self, module, *args, **kwargs)
 

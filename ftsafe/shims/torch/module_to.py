@@ -18,7 +18,7 @@ def apply(torch: ModuleType, patch: Patch) -> None:
 
 def _alone(stock: Function) -> Function:
     def convert(module: Any, *args: Any, **kwargs: Any) -> Any:
-        with locked(module):
+        with locked(module, what="Module.to()"):
             return stock(module, *args, **kwargs)
 
     return convert

@@ -60,4 +60,4 @@ def apply(torch: ModuleType, patch: Patch) -> None:
 
 
 def _additions() -> list[set[object]]:
-    return [added for layer in request.current() if (added := layer.values.get(_SET))]
+    return [added for block in request.current() if (added := block.values.get(_SET))]

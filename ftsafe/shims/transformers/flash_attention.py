@@ -7,9 +7,9 @@ import torch
 
 from ftsafe._errors import NotNeeded
 from ftsafe._patching.patch import Function, Patch, mentions
-from ftsafe._sync.gate import Gate
+from ftsafe._sync.lock import EXCLUSIVE, Lock
 
-_choosing = Gate()
+_choosing = Lock("the flash-attention kernels")
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
@@ -23,7 +23,7 @@ def _alone(stock: Function) -> Function:
     def choose_kernels(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return stock(*args, **kwargs)
-        with _choosing.exclusive():
+        with _choosing.hold(EXCLUSIVE, "lazy_import_flash_attention()"):
             return stock(*args, **kwargs)
 
     return choose_kernels

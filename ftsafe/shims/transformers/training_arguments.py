@@ -13,7 +13,7 @@ from ftsafe._sync.object_locks import locked
 def apply(module: ModuleType, patch: Patch) -> None:
     def in_turn(finish: Function) -> Function:
         def __post_init__(*args: Any, **kwargs: Any) -> Any:
-            with locked(module.TrainingArguments):
+            with locked(module.TrainingArguments, what="TrainingArguments()"):
                 return finish(*args, **kwargs)
 
         return __post_init__

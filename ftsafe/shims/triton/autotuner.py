@@ -49,7 +49,7 @@ def _tuning_alone(stock: Function) -> Function:
             pass
         finally:
             call.is_unlocked = False
-        with locked(tuner):
+        with locked(tuner, what="autotuning"):
             return stock(tuner, *args, **kwargs)
 
     return run

@@ -1,4 +1,4 @@
-"""The thread scope on its own, against a made-up library with one switch of each kind."""
+"""Overrides on their own, against a made-up library with one switch of each kind."""
 
 import asyncio
 import linecache
@@ -14,10 +14,11 @@ import pytest
 
 import ftsafe
 from ftsafe._errors import ShimError
-from ftsafe._overrides.overrides import Overrides
+from ftsafe._overrides.propagation import ExplicitBlock
 from ftsafe._overrides.request_local import make_request_local
 from ftsafe._patching.patch import Patch
 from ftsafe._sync import request
+from ftsafe._sync.lock import EXCLUSIVE, Lock
 from support import LIMIT, elsewhere, spawn
 
 pytestmark = pytest.mark.every_stack
@@ -236,9 +237,9 @@ def test_work_handed_off_sees_the_block_and_the_same_workers_forget_it(library):
 
 def test_a_lock_is_lent_only_by_carry_or_to_a_librarys_own_threads():
     def look():
-        return request.lookup("lock")
+        return "held" if claim in request.current() else None
 
-    with Overrides({"lock": "held"}, is_lock=True), ThreadPoolExecutor(1) as pool:
+    with ExplicitBlock(Lock("a lock"), EXCLUSIVE, "a block") as claim, ThreadPoolExecutor(1) as pool:
         assert (in_a_thread(look), pool.submit(look).result()) == (None, None)
         assert elsewhere(ftsafe.carry(look)) == "held"
         assert eval("pool.submit(look).result()", {"__name__": "transformers.loader", "pool": pool, "look": look})

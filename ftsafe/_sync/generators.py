@@ -1,0 +1,130 @@
+"""A block that is open in a generator goes with the generator, wherever it is resumed.
+
+A server may run each `next()` on any worker, in a fresh copy of the context. `sys.monitoring` reports when that one
+function is resumed and when it yields, and the block is put on and taken off there. Python 3.11 has no such events.
+"""
+
+from __future__ import annotations
+
+import _thread
+import sys
+from contextlib import ExitStack
+from functools import cache
+from types import CodeType, FrameType
+
+from ftsafe._process.fork import LeafLock
+from ftsafe._sync import request
+from ftsafe._sync.request import Block
+
+TYPE_CHECKING = False  # see ftsafe.auto
+if TYPE_CHECKING:
+    from typing import Any
+
+_CO_GENERATORS = 0x20 | 0x200  # plain and async, as in inspect, which is slow to import
+_ENTERING = {"__enter__", "__aenter__", "enter_context", "enter_async_context"}
+_POOLS = (
+    "concurrent.futures.",
+    "multiprocessing.",
+    "anyio.",
+    "trio.",
+    "starlette.",
+    "ftsafe._overrides.",
+    "ftsafe.pool",
+)
+_UNASSIGNED_TOOL_IDS = (4, 3)
+_monitoring: Any = getattr(sys, "monitoring", None)
+_lock = LeafLock()
+
+
+class _Generator:
+    def __init__(self) -> None:
+        self.blocks: request.Stack = ()
+        self.until_it_yields = ExitStack()
+
+
+_generators: dict[FrameType, _Generator] = {}
+
+
+def follow_generator(block: Block) -> None:
+    """Call from `__enter__`. If the `with` statement is in a generator, tie `block` to that."""
+    frame = _generator_entering(sys._getframe(1))
+    if frame is None or _monitoring is None:
+        return
+    with _lock:
+        if (tool := _tool_id()) is None:
+            return
+        generator = _generators.setdefault(frame, _Generator())
+        generator.blocks = (block, *generator.blocks)
+    block.on_close(lambda: _forget(frame, block))
+    # Left on afterwards, since each change stops every thread.
+    if not _monitoring.get_local_events(tool, frame.f_code):
+        _monitoring.set_local_events(tool, frame.f_code, _monitoring.events.PY_RESUME | _monitoring.events.PY_YIELD)
+
+
+def _generator_entering(frame: FrameType | None) -> FrameType | None:
+    """Look through context managers, those made from generators included, for the code that asked for the block."""
+    while frame is not None:
+        if frame.f_code.co_name not in _ENTERING:
+            if (driver := _driver_of(frame)) is frame:
+                return None
+            if driver is None or driver.f_code.co_name not in _ENTERING:
+                return frame
+            frame = driver
+        frame = frame.f_back
+    return None
+
+
+def _driver_of(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and frame.f_code.co_flags & _CO_GENERATORS:
+        frame = frame.f_back
+    return frame
+
+
+@cache
+def _tool_id() -> int | None:
+    for tool in _UNASSIGNED_TOOL_IDS:
+        if _monitoring.get_tool(tool) is None:
+            _monitoring.use_tool_id(tool, "ftsafe generators")
+            _monitoring.register_callback(tool, _monitoring.events.PY_RESUME, _on_resume)
+            _monitoring.register_callback(tool, _monitoring.events.PY_YIELD, _on_yield)
+            return tool
+    return None
+
+
+def _on_resume(code: CodeType, offset: int) -> None:
+    if (generator := _generators.get(sys._getframe(1))) is None:
+        return
+    for block in generator.blocks:
+        block.thread = _thread.get_ident()
+    stack = request.current()
+    missing = tuple(block for block in generator.blocks if block not in stack)
+    request.blocks.set((*missing, *stack))
+    generator.until_it_yields.callback(_take_off, missing)
+    generator.until_it_yields.enter_context(request.on_this_thread(generator.blocks))
+
+
+def _on_yield(code: CodeType, offset: int, value: object) -> None:
+    if (generator := _generators.get(frame := sys._getframe(1))) is None:
+        return
+    generator.until_it_yields.close()
+    # A block reaches the code that steps the generator, as on the stock libraries. But a pool's worker is nobody's.
+    if (driver := _driver_of(frame)) is None or driver.f_globals.get("__name__", "").startswith(_POOLS):
+        _take_off(generator.blocks)
+    stack = request.blocks.get()
+    for block in generator.blocks:
+        if block not in stack:
+            block.thread = None
+
+
+def _take_off(blocks: request.Stack) -> None:
+    request.blocks.set(tuple(block for block in request.current() if block not in blocks))
+
+
+def _forget(frame: FrameType, block: Block) -> None:
+    with _lock:
+        generator = _generators[frame]
+        generator.blocks = tuple(other for other in generator.blocks if other is not block)
+        if generator.blocks:
+            return
+        del _generators[frame]
+    generator.until_it_yields.close()

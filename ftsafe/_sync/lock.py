@@ -1,0 +1,239 @@
+"""A lock whose claims belong to requests.
+
+It is fair: a claim waits for every holder and every earlier waiter that it conflicts with, so nobody starves. A
+request never waits for its own claims, nor queues behind one that does. Each waiter watches one claim that is in its
+way, the nearest, and is looked at again only when that one leaves, so a thousand waiters cost a thousand wake-ups.
+Whoever leaves grants the lock before it wakes the waiter, so a newcomer cannot slip in between.
+
+Uncontended, a claim takes no mutex. It first lists itself among the holders and then looks for others, while a waiter
+first joins the queue and then reads the holders, so one of the two always sees the other. Assumed atomic: one store,
+`pop` or copy of a dict.
+"""
+
+from __future__ import annotations
+
+import _thread
+import sys
+from collections.abc import Iterator
+from time import monotonic
+
+from ftsafe._errors import DeadlockError, warn
+from ftsafe._process.fork import ForkAware
+from ftsafe._sync import stalls, waits
+from ftsafe._sync.generators import follow_generator
+from ftsafe._sync.modes import EXCLUSIVE, SHARED, Mode
+from ftsafe._sync.request import Block, Stack, blocks, current, survives_fork
+
+__all__ = ["EXCLUSIVE", "SHARED", "Claim", "Lock"]
+
+
+class Claim(Block):
+    """One entry into a lock. Use it once: in a `with`, or by `acquire` and `release`, which any thread may call."""
+
+    is_inherited = False
+    is_explicit = False
+    """The user asked for it, so nobody is ever let in beside it."""
+    never_stalls = False
+    """It stands for a lock that the stock library has too, or for work that is sure to end."""
+    deadline = float("inf")
+    timeout = 0.0
+    """What the caller was given, for the message."""
+    owned: Stack = ()
+    """The claims that never keep this one out: its request's, and those that they or it were let in beside."""
+    wait: waits.Wait | None = None
+    watchers: list[Claim] | None = None
+    idleness: stalls.Idleness | None = None
+
+    def __init__(self, lock: Lock, mode: Mode, what: str) -> None:
+        self.lock = lock
+        self.mode = mode
+        self.what = what
+
+    def __enter__(self) -> Claim:
+        try:
+            self.acquire()
+            follow_generator(self)
+        except BaseException:
+            self.release()
+            raise
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.release()
+
+    def acquire(self) -> None:
+        """Call `release` afterwards, even if this raises."""
+        lock, outer = self.lock, blocks.get()
+        if outer:  # usually just the last claim, now closed
+            outer = current() if len(outer) > 1 or outer[0].is_open else ()
+        self.thread, self.is_open = _thread.get_ident(), True
+        if is_write := not self.mode.is_read:
+            lock.writers[self] = True
+        lock.holders[self] = True
+        if lock.queue or (len(lock.holders) > 1 if is_write else lock.writers):
+            lock.contend(self, outer)
+        blocks.set((self, *outer) if outer else (self,))
+
+    def release(self) -> None:
+        lock, self.is_open = self.lock, False
+        lock.holders.pop(self, None)
+        if lock.writers:
+            lock.writers.pop(self, None)
+        if lock.queue:
+            waits.departed(self)
+        if self.owned or self._cleanup:
+            self.owned = ()
+            self._clean_up()
+
+    def is_blocked_by(self, other: Claim) -> bool:
+        return other is not self and self.mode.conflicts(other.mode) and other not in self.owned
+
+    def blockers(self) -> Iterator[Claim]:
+        """Yield the holders that keep this claim out."""
+        return filter(self.is_blocked_by, list(self.lock.writers if self.mode.is_read else self.lock.holders))
+
+    def take_back(self) -> None:
+        """Wait until the work to which this claim was lent has left the lock."""
+        again = Claim(self.lock, self.mode, self.what)
+        again.is_explicit = True
+        with again:
+            pass
+
+
+class Lock(ForkAware):
+    """`name` reads as the object of "waits for". A lock `nests` if a block that runs wholly within the wait of
+    another, conflicting one leaves both right, as when each restores what it found.
+    """
+
+    def __init__(self, name: str, *, nests: bool = False) -> None:
+        self.name = name
+        self.nests = nests
+        self.holders: dict[Claim, bool] = {}
+        self.writers: dict[Claim, bool] = {}
+        """The holders that a reader has to look at."""
+        self.queue: list[Claim] = []
+        super().__init__()
+
+    def hold(self, mode: Mode, what: str, timeout: float | None = None) -> Claim:
+        """Return a claim, for a `with`. `what` names it in messages."""
+        claim = Claim(self, mode, what)
+        if timeout is not None:
+            claim.timeout, claim.deadline = timeout, monotonic() + timeout
+        return claim
+
+    def acquire(self, mode: Mode, what: str, timeout: float | None = None) -> Claim:
+        return self.hold(mode, what, timeout).__enter__()
+
+    def after_fork(self) -> None:
+        self.holders = {claim: True for claim in self.holders}  # noqa: C420 (see fork)
+        self.writers, self.queue = {claim: True for claim in self.holders if not claim.mode.is_read}, []
+        for claim in list(self.holders):
+            claim.watchers = None
+            if not survives_fork(claim):
+                waits.orphans.append(claim)
+
+    def contend(self, claim: Claim, outer: Stack) -> None:
+        """`claim` has listed itself among the holders, and found company."""
+        own = [block for block in outer if isinstance(block, Claim)]
+        claim.owned = (*own, *{other for block in own for other in block.owned if other.is_open}.difference(own))
+        if not self.queue and all(other is claim or other in claim.owned for other in list(self.holders)):
+            return
+        if waits.graph.mutex._is_owned():  # type: ignore[attr-defined]
+            self._enter_from_finalizer(claim)
+            return
+        self._unlist(claim)
+        claim.mode = claim.mode.resolved()
+        claim.wait = wait = waits.Wait(claim, sys._getframe(1))
+        try:
+            with waits.graph:
+                waits.graph.departures.append(claim)  # a waiter may have seen it among the holders
+                self.queue.append(claim)
+                waits.graph.contended[self] = True
+            for holder in list(self.writers):
+                holder.mode = holder.mode.resolved()
+                if holder.mode.is_read:
+                    self.writers.pop(holder, None)
+            with waits.graph:
+                for enclosing in own:
+                    enclosing.idleness = None  # its own work is moving
+                self.examine(claim)
+                if claim.wait:
+                    waits.graph.add(wait)
+            self._sleep(claim, wait)
+        finally:
+            if claim.wait:
+                with waits.graph:
+                    self.dequeue(claim)
+                    waits.graph.departures.append(claim)
+        if wait.error:
+            raise DeadlockError(wait.error())
+        if wait.warning:
+            warn(wait.warning())
+
+    def examine(self, claim: Claim) -> None:
+        """Grant a queued claim, or have it watch what is in its way. Needs the graph's mutex."""
+        if (wait := claim.wait) is None:
+            return
+        wait.blocker = blocker = self._queued_against(claim) or next(claim.blockers(), None)
+        if blocker is None:
+            self.grant(claim)
+            return
+        blocker.watchers = blocker.watchers or []
+        blocker.watchers.append(claim)
+        if stalls.has_stalled(blocker):
+            wait.wake()
+
+    def grant(self, claim: Claim) -> None:
+        """Let a queued claim in, beside whoever is there. Needs the graph's mutex."""
+        if claim.wait:
+            if not claim.mode.is_read:
+                self.writers[claim] = True
+            self.holders[claim] = True
+            self.dequeue(claim)
+
+    def dequeue(self, claim: Claim) -> None:
+        if wait := claim.wait:
+            self.queue.remove(claim)
+            if not self.queue:
+                del waits.graph.contended[self]
+            waits.graph.remove(wait)
+            claim.wait = wait.blocker = None
+            wait.wake()
+
+    def _unlist(self, claim: Claim) -> None:
+        self.holders.pop(claim, None)
+        self.writers.pop(claim, None)
+
+    def _queued_against(self, claim: Claim) -> Claim | None:
+        queue = self.queue
+        held = [other for other in claim.owned if isinstance(other, Claim) and other in self.holders]
+        for position in reversed(range(len(queue) - 1 if queue[-1] is claim else queue.index(claim))):
+            earlier = queue[position]
+            if claim.is_blocked_by(earlier):
+                if not any(map(earlier.is_blocked_by, held)):
+                    return earlier
+                continue
+            # A run of readers need not be walked: what is in the way of one is in the way of the next.
+            beyond = None if held or earlier.wait is None else earlier.wait.blocker
+            if beyond and (beyond.wait or beyond in self.holders) and claim.is_blocked_by(beyond):
+                return beyond
+        return None
+
+    def _sleep(self, claim: Claim, wait: waits.Wait) -> None:
+        while claim.wait:
+            if (left := claim.deadline - monotonic()) <= 0:
+                raise TimeoutError(f"{claim.what} waited {claim.timeout:g} s for {self.name}, which other threads kept")
+            wait.sleep(min(left, stalls.interval(wait)))
+            if claim.wait:
+                stalls.check(wait)
+
+    def _enter_from_finalizer(self, claim: Claim) -> None:
+        """A finalizer or signal handler that interrupts the manager itself cannot wait: nobody could wake it."""
+        claim.mode = claim.mode.resolved()
+        for holder in list(self.writers):
+            holder.mode = holder.mode.resolved()
+        for holder in claim.blockers():
+            problem = f"{claim.what} in a finalizer or signal handler cannot wait for {holder.what}"
+            if holder.is_explicit or claim.is_explicit:
+                raise DeadlockError(problem)
+            warn(f"{problem}, and runs beside it. Make the call from ordinary code.")

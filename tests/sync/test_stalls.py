@@ -1,0 +1,181 @@
+"""Holders that wait for something which the graph cannot see. The sleeps here are the subject, not a way to race."""
+
+import asyncio
+import queue
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import ftsafe
+from ftsafe._overrides.propagation import ExplicitBlock, HeldBlock
+from ftsafe._sync import stalls
+from ftsafe._sync.lock import EXCLUSIVE, SHARED, Lock
+from support import LIMIT, elsewhere, run_python, spawn, wait_until
+
+pytestmark = pytest.mark.every_stack
+STALL = 0.1
+
+
+@pytest.fixture(autouse=True)
+def short_stall_time(no_looks, monkeypatch):
+    monkeypatch.setenv("FTSAFE_STALL_TIMEOUT", f"{STALL}")
+
+
+def on_a_queue(kind):
+    def make():
+        answers = kind()
+        return lambda: answers.get(), lambda: answers.put(None)
+
+    return make
+
+
+def on_an_event():
+    event = threading.Event()
+    return event.wait, event.set
+
+
+def on_a_lock():
+    (lock := threading.Lock()).acquire()
+
+    def wait():
+        with lock:
+            pass
+
+    return wait, lock.release
+
+
+def polling():
+    event = threading.Event()
+
+    def wait():
+        while not event.is_set():
+            time.sleep(0.01)
+
+    return wait, event.set
+
+
+def on_an_event_loop():
+    event = threading.Event()
+    return lambda: asyncio.run(asyncio.to_thread(event.wait)), event.set
+
+
+def holding(block, wait):
+    def the_holders_code():
+        with block:
+            wait()
+
+    future = spawn(the_holders_code)
+    wait_until(lambda: block in block.lock.holders)
+    return future
+
+
+@pytest.mark.parametrize(
+    "unseen",
+    [on_an_event, on_a_queue(queue.Queue), on_a_queue(queue.SimpleQueue), on_a_lock, polling, on_an_event_loop],
+)
+def test_the_waiter_goes_on_with_one_warning_that_has_both_stacks(unseen):
+    lock, (wait, end) = Lock("the thing"), unseen()
+    holder = holding(HeldBlock(lock, EXCLUSIVE, "the block"), wait)
+    with pytest.warns(ftsafe.FtsafeWarning, match="the work needs the thing, but the block") as said:
+        for _ in range(5):
+            lock.acquire(EXCLUSIVE, "the work", LIMIT).release()
+    end()
+    holder.result(LIMIT)
+    [warning] = said
+    assert "in the_holders_code" in str(warning.message) and "in test_the_waiter" in str(warning.message)
+    assert warning.filename == __file__
+
+
+def computing(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        pass
+
+
+def waiting_for_busy_work(seconds):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(computing, seconds).result()
+
+
+def fed_by_a_queue(seconds):
+    items = queue.Queue()
+    spawn(lambda: [(time.sleep(seconds / 20), items.put(None)) for _ in range(20)])
+    for _ in range(20):
+        items.get()
+
+
+@pytest.mark.parametrize(
+    "slow", [computing, fed_by_a_queue, lambda seconds: time.sleep(seconds), waiting_for_busy_work]
+)
+def test_a_holder_that_is_only_slow_is_left_in_peace(slow):
+    lock = Lock("it")
+    holder = holding(block := HeldBlock(lock, EXCLUSIVE, "the block"), lambda: slow(6 * STALL))
+    with warnings.catch_warnings(action="error"), lock.hold(EXCLUSIVE, "the work"):
+        assert block not in lock.holders
+    holder.result(LIMIT)
+
+
+def test_a_holder_that_sleeps_for_long_is_reported_and_still_not_passed():
+    lock, flag = Lock("it"), []
+
+    def nap():
+        while not flag:
+            time.sleep(0.01)
+
+    holder = holding(HeldBlock(lock, EXCLUSIVE, "the block"), nap)
+    with pytest.warns(ftsafe.FtsafeWarning, match="keeps waiting"), pytest.raises(TimeoutError):
+        lock.acquire(EXCLUSIVE, "the work", 30 * STALL)
+    flag.append(True)
+    holder.result(LIMIT)
+
+
+@pytest.mark.parametrize(
+    ("kind", "action", "error"),
+    [
+        (ExplicitBlock, "warn", TimeoutError),
+        (HeldBlock, " WAIT ", TimeoutError),
+        (HeldBlock, "raise", ftsafe.DeadlockError),
+    ],
+)
+def test_the_waiter_stays_out_of_an_explicit_block_or_when_told_to(kind, action, error, monkeypatch):
+    monkeypatch.setenv("FTSAFE_ON_STALL", action)
+    lock, (wait, end) = Lock("it"), on_an_event()
+    holder = holding(kind(lock, EXCLUSIVE, "the block"), wait)
+    with warnings.catch_warnings(record=True, action="always") as said, pytest.raises(error):
+        lock.acquire(SHARED, "the work", 10 * STALL)
+    assert len(said) == (error is TimeoutError)
+    end()
+    holder.result(LIMIT)
+
+
+def test_a_reader_passes_the_queue_of_a_parked_reader_without_a_word():
+    lock = Lock("it")
+    with ExplicitBlock(lock, SHARED, "a reader"), warnings.catch_warnings(action="ignore"):
+        writer = spawn(lambda: ExplicitBlock(lock, EXCLUSIVE, "a writer").__enter__().release())
+        wait_until(lambda: lock.queue)
+        elsewhere(lambda: lock.acquire(SHARED, "its helper").release())
+        assert not writer.done()
+    writer.result(LIMIT)
+
+
+@pytest.mark.parametrize(
+    ("typed", "seconds"), [("", 10), (" 2.5 ", 2.5), ("30S", 30), ("500 ms", 0.5), ("2 mins", 120)]
+)
+def test_the_stall_time_as_people_type_it(typed, seconds, monkeypatch):
+    monkeypatch.setenv("FTSAFE_STALL_TIMEOUT", typed)
+    assert stalls.settings() == ("warn", seconds)
+
+
+@pytest.mark.parametrize(
+    ("name", "typed"), [("FTSAFE_ON_STALL", "panic"), *(("FTSAFE_STALL_TIMEOUT", bad) for bad in ("soon", "-1", "nan"))]
+)
+def test_a_bad_setting_is_named(name, typed):
+    done = run_python("-c", "import ftsafe.auto", env={name: typed})
+    assert done.returncode and name in done.stderr and repr(typed) in done.stderr
+    done = run_python(
+        "-c", "import ftsafe; print(ftsafe.status()['torch.jit'].state)", env={name: typed, "FTSAFE_AUTO": "1"}
+    )
+    assert name in done.stderr and done.stdout.strip() == "waiting"
