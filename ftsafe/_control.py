@@ -27,7 +27,7 @@ def install(only: Names = None, skip: Names = None, strict: bool = False) -> Non
     FTSAFE_ONLY and FTSAFE_SKIP. A second call adds to the first, and turns off what it skips.
 
     With `strict`, a shim that finds its target reshaped raises ShimError, here or from the later import.
-    Otherwise `status()` gives the reason and the program goes on.
+    Otherwise it warns once, `status()` gives the reason, and the program goes on.
     """
     stalls.settings()  # a mistake is better named now than at the first stall
     _registry.install(*_choose(only, skip), strict=strict)
@@ -47,7 +47,7 @@ def patched(only: Names = None, skip: Names = None) -> Iterator[None]:
 
 
 def status() -> dict[str, ShimStatus]:
-    """Return each shim's state by name: active, waiting, not needed, failed or off, with the reason."""
+    """Return each shim's state by name: active, waiting, not needed, unknown, failed or off, with the reason."""
     return _registry.status()
 
 

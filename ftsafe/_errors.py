@@ -4,7 +4,7 @@ import sys
 
 
 class ShimError(RuntimeError):
-    """A shim found its target in a shape that it does not know. Reaches the user only under `strict=True`."""
+    """A shim found its target in a shape that it does not know. Raised to the user only under `strict=True`."""
 
 
 class DeadlockError(RuntimeError):
@@ -12,7 +12,7 @@ class DeadlockError(RuntimeError):
 
 
 class NotNeeded(Exception):
-    """Raised by a shim whose hazard does not exist in this version or build. Never reaches the user."""
+    """Raised by a shim that has shown its hazard not to exist in this build. Never reaches the user."""
 
 
 class FtsafeWarning(RuntimeWarning):
@@ -28,3 +28,11 @@ def warn(message: str) -> None:
         frame = frame.f_back
         level += "importlib._bootstrap" not in frame.f_code.co_filename  # `warnings` does not count those
     warnings.warn(message, FtsafeWarning, stacklevel=level)
+
+
+def warn_and_go_on(message: str) -> None:
+    """`warn`, but only show the warning where a filter would make it an error: it must not break an import."""
+    try:
+        warn(message)
+    except FtsafeWarning as warning:
+        sys.modules["warnings"].showwarning(warning, FtsafeWarning, __file__, 0)

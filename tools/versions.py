@@ -18,7 +18,7 @@ RELEASES = [
     *(f"transformers=={number}" for number in ("4.57.6", "5.0.0", "5.3.0", "5.10.2", "5.22.0", "5.27.1")),
     *(f"accelerate=={number}" for number in ("1.1.0", "1.16.0")),
 ]
-SURVEY = (
+STATUS = (
     "import ftsafe.auto, json; from ftsafe.diagnose.shim_status import status_after_imports; "
     "print(json.dumps([shim[:3] for shim in status_after_imports().values()]))"
 )
@@ -37,8 +37,10 @@ def overlay_for(release):
 def row_for(release):
     """Return the table's row, and whether all is well."""
     library, environment = release.partition("==")[0], overlay_for(release)
-    survey = subprocess.run([sys.executable, "-c", SURVEY], env=environment, capture_output=True, text=True, check=True)
-    shims = [shim for shim in json.loads(survey.stdout.splitlines()[-1]) if shim[0].startswith(f"{library}.")]
+    listing = subprocess.run(
+        [sys.executable, "-c", STATUS], env=environment, capture_output=True, text=True, check=True
+    )
+    shims = [shim for shim in json.loads(listing.stdout.splitlines()[-1]) if shim[0].startswith(f"{library}.")]
     states = Counter(state for _, state, _ in shims)
     problems = [f"{name}: {reason}" for name, state, reason in shims if state not in ("active", "not needed")]
     not_needed = ", ".join(name.partition(".")[2] for name, state, _ in shims if state == "not needed")

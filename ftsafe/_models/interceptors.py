@@ -171,8 +171,8 @@ def _keep_interceptors_from_data_parallel() -> None:
     """DataParallel copies a module's `__dict__`, and a copied interceptor would lead to the original."""
 
     def without_interceptor(replicate: Function) -> Function:
-        def replicate_without_interceptor(module: Module) -> Any:
-            replica = replicate(module)
+        def replicate_without_interceptor(*args: Any, **kwargs: Any) -> Any:
+            replica = replicate(*args, **kwargs)
             if isinstance(vars(replica).get(SLOT), Interceptor):
                 del replica.__dict__[SLOT]
             return replica

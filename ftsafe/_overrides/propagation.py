@@ -95,10 +95,10 @@ class _Work:
 
 
 def _start(start: Function) -> Function:
-    def start_thread(thread: Thread) -> None:
+    def start_thread(thread: Thread, *args: Any, **kwargs: Any) -> Any:
         # Even with nothing to inherit: from 3.14 a thread may get a copy of the context, and so of its locks.
         if not request.current() or thread.ident is not None:
-            return start(thread)  # type: ignore[no-any-return]
+            return start(thread, *args, **kwargs)
         own_run, run = vars(thread).get("run"), under(inherited(), thread.run)
 
         def restore() -> None:
@@ -113,7 +113,7 @@ def _start(start: Function) -> Function:
 
         vars(thread)["run"] = run_inheriting
         try:
-            return start(thread)  # type: ignore[no-any-return]
+            return start(thread, *args, **kwargs)
         except RuntimeError:  # no thread was started
             restore()
             raise
@@ -144,22 +144,22 @@ def _runs_in_this_interpreter(pool: object) -> bool:
 
 
 def _join(join: Function) -> Function:
-    def join_thread(thread: Thread, timeout: float | None) -> Any:
+    def join_thread(thread: Thread, timeout: float | None, *args: Any, **kwargs: Any) -> Any:
         if not thread.is_alive():  # another thread may have its id by now
-            return join(thread, timeout)
+            return join(thread, timeout, *args, **kwargs)
         with waiting_for(_Work(thread.ident), timeout):
-            return join(thread, timeout)
+            return join(thread, timeout, *args, **kwargs)
 
     return join_thread
 
 
 def _result(result: Function) -> Function:
-    def wait_for_result(future: Future[Any], timeout: float | None) -> Any:
+    def wait_for_result(future: Future[Any], timeout: float | None, *args: Any, **kwargs: Any) -> Any:
         try:
             if _WORK not in vars(future) or future.done():
-                return result(future, timeout)
+                return result(future, timeout, *args, **kwargs)
             with waiting_for(vars(future)[_WORK], timeout, raises=True):
-                return result(future, timeout)
+                return result(future, timeout, *args, **kwargs)
         finally:
             del future  # its exception's traceback holds this frame
 
@@ -181,8 +181,8 @@ def _wait(wait: Function) -> Function:
 
 
 def _as_completed(as_completed: Function) -> Function:
-    def each_as_completed(tasks: Iterable[Any], timeout: float | None) -> Iterator[Any]:
-        works, completed = _works_of(tasks := list(tasks)), as_completed(tasks, timeout)
+    def each_as_completed(tasks: Iterable[Any], timeout: float | None, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        works, completed = _works_of(tasks := list(tasks)), as_completed(tasks, timeout, *args, **kwargs)
         del tasks  # the original lets go of each future as it yields it
         while works and holds_a_lock(request.current()):
             with waiting_for(works[0], timeout, *works[1:], raises=True):

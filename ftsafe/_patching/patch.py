@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import update_wrapper
 from types import CodeType, FunctionType
 
-from ftsafe._errors import ShimError
+from ftsafe._errors import ShimError, warn_and_go_on
 from ftsafe._patching.redirect import Redirect, redirect_of, unredirected
 from ftsafe._process.fork import patching
 
@@ -98,11 +98,13 @@ class Patch:
         self._undo_steps.append(step)
 
     def fall_short(self, note: str) -> None:
-        """Record, for `status()`, a part of the job that could not be done. Raises under `strict=True`."""
-        if note not in self.notes:
+        """Say, once and in `status()`, that a part of the job could not be done. Raises under `strict=True`."""
+        if is_new := note not in self.notes:
             self.notes.append(note)
         if self._strict:
             raise ShimError(note)
+        if is_new:
+            warn_and_go_on(f"ftsafe falls short: {note}. Do this before starting threads, or under a lock of your own.")
 
     def undo(self) -> None:
         while self._undo_steps:
@@ -172,6 +174,13 @@ def expect(owner: object, name: str, *expected: str) -> None:
     """Check for the code that a shim relies on: the function must still mention each of `expected`."""
     if missing := set(expected) - mentions(owner, name):
         raise ShimError(f"{describe(owner, name)} has changed: it no longer uses {', '.join(sorted(missing))}")
+
+
+def expect_parameters(owner: object, name: str, *expected: str) -> None:
+    """For a shim that does a function's work itself, and so could not pass a new argument on."""
+    code = unredirected(innermost(owner, name)).__code__
+    if (found := code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) != expected:
+        raise ShimError(f"{describe(owner, name)} has changed: it takes ({', '.join(found)})")
 
 
 def _find(owner: object, name: str) -> Any:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 
-from ftsafe._errors import NotNeeded, ShimError
+from ftsafe._errors import NotNeeded, ShimError, warn_and_go_on
 from ftsafe._patching.import_hook import ImportDeadlock, ImportHook, exists, finished_module, import_lock
 from ftsafe._patching.patch import Patch
 from ftsafe._patching.shim import Apply, Shim
@@ -41,6 +41,7 @@ class Registry:
         for shim in shims:
             for module_name in shim.modules:
                 self._shims_by_module.setdefault(module_name, []).append(shim)
+                self._shims_by_module.setdefault(_library_of(module_name), [])  # to notice a module that has moved
         self._hook = ImportHook(self._shims_by_module, self._on_import)
 
         self._lock = LeafLock()
@@ -51,6 +52,8 @@ class Registry:
 
         self._outcomes: dict[tuple[str, str], _Outcome] = {}
         self._unfinished: set[str] = set()
+        self._has_torch = False
+        self._reported: set[str] = set()
 
     def install(self, wanted: frozenset[str], skipped: frozenset[str] = frozenset(), *, strict: bool = False) -> None:
         with self._lock:
@@ -116,12 +119,16 @@ class Registry:
     def _on_import(self, module_name: str, module: ModuleType) -> None:
         self._reconcile(module_name, module, is_fresh=True)
         self._sync_unfinished()
-        names = frozenset(shim.name for shim in self._shims_by_module[module_name])
+        names = frozenset(shim.name for shim in self._shims_under(module_name))
         if problems := self._problems(names & self._strict):
             raise ShimError(problems)
 
     def _reconcile(self, module_name: str, module: ModuleType, *, is_fresh: bool = False) -> None:
         """Needs the module's import lock. `is_fresh` says that its code has just run, perhaps in a reload."""
+        self._has_torch |= module_name == "torch"
+        if module_name.startswith("torch.") and not self._has_torch and finished_module("torch") is None:
+            self._unfinished.add(module_name)  # shims import torch, so those that it loads itself wait for its end
+            return
         self._unfinished.discard(module_name)
         shims, wanted = self._shims_by_module[module_name], self._wanted
         for shim in reversed(shims):
@@ -130,9 +137,22 @@ class Registry:
                 self._outcomes.pop((shim.name, module_name)).patch.undo()
         for shim in shims:
             if shim.name in wanted and (shim.name, module_name) not in self._outcomes:
-                self._outcomes[shim.name, module_name] = self._apply(shim, module)
+                self._outcomes[shim.name, module_name] = self._apply(shim, module_name, module)
+        for shim in self._shims_under(module_name):
+            if shim.name in wanted - self._strict - self._reported and (problem := self._problem(shim, module_name)):
+                self._reported.add(shim.name)
+                warn_and_go_on(
+                    f"ftsafe's shim {shim.name} cannot apply ({problem[1]}), so this hazard may be open: {shim.hazard} "
+                    f"Use a release that ftsafe supports, or accept it with FTSAFE_SKIP={shim.name}."
+                )
 
-    def _apply(self, shim: Shim, module: ModuleType) -> _Outcome:
+    def _shims_under(self, module_name: str) -> list[Shim]:
+        """Return the shims that target this module or, if it is a library, any module of it."""
+        if "." in module_name:
+            return self._shims_by_module[module_name]
+        return [shim for shim in self._shims if module_name in map(_library_of, shim.modules)]
+
+    def _apply(self, shim: Shim, module_name: str, module: ModuleType) -> _Outcome:
         patch = Patch(strict=shim.name in self._strict)
         try:
             self._load_apply(shim)(module, patch)
@@ -141,27 +161,38 @@ class Registry:
             if not isinstance(error, Exception):
                 raise
             reason = str(error) if isinstance(error, NotNeeded | ShimError) else f"{type(error).__name__}: {error}"
-            return _Outcome(module, patch, "not needed" if isinstance(error, NotNeeded) else "failed", reason)
+            if isinstance(error, NotNeeded):
+                return _Outcome(module, patch, "not needed", reason)
+            if not isinstance(error, ShimError | AttributeError):
+                return _Outcome(module, patch, "failed", reason)
+            absent = shim.why_absent(module_name)
+            return _Outcome(module, patch, "not needed" if absent else "unknown", absent or reason)
         return _Outcome(module, patch, "active")
 
     def _outcomes_of(self, shim: Shim) -> list[_Outcome]:
         return [outcome for name in shim.modules if (outcome := self._outcomes.get((shim.name, name)))]
 
+    def _problem(self, shim: Shim, loaded: str = "") -> tuple[State, str] | None:
+        """Return what keeps a shim from its job. Modules that are missing count within the `loaded` library, or all."""
+        for outcome in self._outcomes_of(shim):
+            if outcome.state in ("failed", "unknown"):
+                return outcome.state, outcome.reason
+        for name in shim.modules:
+            library = _library_of(name)
+            if loaded in ("", library) and exists(library) and not exists(name) and not shim.why_absent(name):
+                return "unknown", f"this version has no {name}"
+        return None
+
     def _problems(self, names: frozenset[str]) -> str:
-        return "; ".join(
-            f"{shim.name} cannot apply: {outcome.reason}"
-            for shim in self._shims
-            if shim.name in names
-            for outcome in self._outcomes_of(shim)
-            if outcome.state == "failed"
-        )
+        found = ((shim.name, self._problem(shim)) for shim in self._shims if shim.name in names)
+        return "; ".join(f"{name} cannot apply: {problem[1]}" for name, problem in found if problem)
 
     def _state(self, shim: Shim) -> tuple[State, str]:
         if shim.name not in self._wanted:
             return "off", "left out by only or skip" if self._wanted else "ftsafe is not installed"
+        if problem := self._problem(shim):
+            return problem
         outcomes = self._outcomes_of(shim)
-        if failures := [outcome.reason for outcome in outcomes if outcome.state == "failed"]:
-            return "failed", "; ".join(failures)
         if active := [outcome for outcome in outcomes if outcome.state == "active"]:
             return "active", "; ".join(note for outcome in active for note in outcome.patch.notes)
         for name in shim.modules:
@@ -169,7 +200,9 @@ class Registry:
                 return "waiting", f"{name} is not imported yet"
         if outcomes:
             return "not needed", outcomes[0].reason
-        library = shim.modules[0].partition(".")[0]
-        if exists(library):
-            return "not needed", f"this version has no {shim.modules[0]}"
-        return "not needed", f"{library} is not installed"
+        library = _library_of(shim.modules[0])
+        return "not needed", shim.why_absent(shim.modules[0]) if exists(library) else f"{library} is not installed"
+
+
+def _library_of(module_name: str) -> str:
+    return module_name.partition(".")[0]

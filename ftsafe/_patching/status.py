@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-State = Literal["active", "waiting", "not needed", "failed", "off"]
+State = Literal["active", "waiting", "not needed", "unknown", "failed", "off"]
 
 
 class ShimStatus(NamedTuple):

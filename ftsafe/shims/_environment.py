@@ -6,10 +6,11 @@ from typing import Any
 
 from ftsafe._overrides.environment_blocks import changed
 from ftsafe._overrides.private_environment import is_private, private_environment
-from ftsafe._patching.patch import Function, Patch, expect, innermost
+from ftsafe._patching.patch import Function, Patch, expect, expect_parameters, innermost
 
 
 def share_patch_environment(patch: Patch, module: object) -> None:
+    expect_parameters(module, "patch_environment")
     expect(module, "patch_environment", "environ", "upper")
 
     def in_turns(stock: Function) -> Function:

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 import ftsafe
-from ftsafe._models.turnstile import turnstile
+from ftsafe._models.calls import models
 from ftsafe.stress.models import tiny_llama, token_ids
 from ftsafe.stress.scenarios._sharing import rope_llama
 from support import SHARING_SHIMS
@@ -108,7 +108,7 @@ def test_compiling_gives_one_graph_inside_the_gate(gated, fresh_dynamo, how):
     want = logits(model)
 
     def backend(graph, _):
-        return lambda *args: (claims.append(len(turnstile._inside)), graph(*args))[1]
+        return lambda *args: (claims.append(len(models.holders)), graph(*args))[1]
 
     if how == "wrapped":
         got = logits(torch.compile(model, fullgraph=True, backend=backend))

@@ -67,7 +67,7 @@ def _probe(found: Checkup) -> None:
     for trouble in dict.fromkeys(answer.trouble for answer in answers if answer.trouble):
         found.problems.append(Note(f"A probe {trouble}", "Fix what stopped the probe, and run `ftsafe doctor` again."))
     for shim in found.shims:
-        if shim["state"] == "failed":
+        if shim["state"] in ("failed", "unknown"):
             advice = f"{shim['name']} protects nothing here: report its reason and these versions to ftsafe."
             found.problems.append(Note(f"{shim['name']} cannot apply: {shim['reason']}", advice))
 

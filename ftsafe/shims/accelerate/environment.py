@@ -5,12 +5,13 @@ from types import ModuleType
 
 from ftsafe._overrides.environment_blocks import changed
 from ftsafe._overrides.private_environment import is_private
-from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe._patching.patch import Function, Patch, expect, expect_parameters
 from ftsafe.shims._environment import share_patch_environment
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
     share_patch_environment(patch, module)
+    expect_parameters(module, "clear_environment")
     expect(module, "clear_environment", "environ", "clear")
     patch.redirect_context(module, "clear_environment", _in_turns)
 

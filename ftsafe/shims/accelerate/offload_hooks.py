@@ -23,7 +23,7 @@ def apply(module: ModuleType, patch: Patch) -> None:
     else:
         # Wrapped, since dynamo has to trace it, so the package's alias needs a wrapper of its own if it exists yet.
         for owner in (module, sys.modules["accelerate.utils"]):
-            if hasattr(owner, "align_module_device"):
+            if owner is module or hasattr(owner, "align_module_device"):
                 patch.wrap(owner, "align_module_device", partial(_aligning_alone, module.has_offloaded_params))
 
 

@@ -25,9 +25,9 @@ def apply(module: ModuleType, patch: Patch) -> None:
 
 
 def _atomic(save: Function) -> Function:
-    def save_atomically(index: Any, offload_folder: Any) -> Any:
+    def save_atomically(index: Any, offload_folder: Any, *args: Any, **kwargs: Any) -> Any:
         if not index:
-            return save(index, offload_folder)
+            return save(index, offload_folder, *args, **kwargs)
         final = os.path.realpath(os.path.join(offload_folder, _INDEX))
         folder = os.path.dirname(final)
         with (
@@ -38,7 +38,7 @@ def _atomic(save: Function) -> Function:
             draft = os.path.join(scratch, _INDEX)
             with suppress(FileNotFoundError):
                 shutil.copy(final, draft)
-            result = save(index, scratch)
+            result = save(index, scratch, *args, **kwargs)
             os.replace(draft, final)
         return result
 

@@ -2,12 +2,10 @@
 
 from types import ModuleType
 
-from ftsafe._errors import NotNeeded
-from ftsafe._patching.patch import Patch, mentions
+from ftsafe._patching.patch import Patch, expect
 from ftsafe.shims._environment import keep_writes_private
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    if not mentions(module.KwargsHandler, "to_kwargs") & {"clear_environment", "environ"}:
-        raise NotNeeded("to_kwargs leaves the environment alone in this version")
+    expect(module.KwargsHandler, "to_kwargs", "clear_environment")
     keep_writes_private(patch, module.KwargsHandler, "to_kwargs", None)

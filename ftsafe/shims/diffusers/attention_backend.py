@@ -1,6 +1,6 @@
 """`attention_backend` saves, sets and restores a class attribute that every attention layer reads.
 
-Inside a block the choice goes to the thread's layer instead. The registry's getter stays wrapped, rather than being
+Inside a block the choice goes to the request's override instead. The registry's getter stays wrapped, rather than being
 replaced for each block, so that dynamo always traces the same function.
 """
 
@@ -32,19 +32,19 @@ def apply(module: ModuleType, patch: Patch) -> None:
 
 
 def _getting_own(stock: Function) -> Function:
-    def get_active_backend(registry: Any) -> Any:
+    def get_active_backend(registry: Any, *args: Any, **kwargs: Any) -> Any:
         own = lookup(_KEY)
-        return stock(registry) if own is None else (own, registry._backends[own])
+        return stock(registry, *args, **kwargs) if own is None else (own, registry._backends[own])
 
     return get_active_backend
 
 
 def _setting_own(stock: Function) -> Function:
-    def set_active_backend(registry: Any, backend: object) -> None:
-        if (layer := block_with(_KEY)) is None:
-            stock(registry, backend)
+    def set_active_backend(registry: Any, backend: object, *args: Any, **kwargs: Any) -> None:
+        if (block := block_with(_KEY)) is None:
+            stock(registry, backend, *args, **kwargs)
         else:
-            layer.values[_KEY] = backend
+            block.values[_KEY] = backend
 
     return set_active_backend
 

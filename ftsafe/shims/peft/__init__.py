@@ -28,6 +28,7 @@ SHIMS: tuple[Shim, ...] = (
         "peft.dora_caching",
         ("peft.helpers",),
         "DoraCaching turns caching on for every thread, and overlapping blocks leave it on, with stale weights.",
+        releases={"peft.helpers": "0.19-"},
     ),
     Shim(
         "peft.saved_config",

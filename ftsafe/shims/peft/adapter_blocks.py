@@ -14,7 +14,7 @@ from ftsafe._patching.patch import Function, Patch
 
 def apply(module: ModuleType, patch: Patch) -> None:
     if module.__name__ == "peft.helpers":
-        for name in {"rescale_adapter_scale", "disable_input_dtype_casting"} & vars(module).keys():
+        for name in ("rescale_adapter_scale", "disable_input_dtype_casting"):
             patch.redirect_context(module, name, partial(_alone, name))
     else:
         owner = module.PeftModel if module.__name__ == "peft.peft_model" else module.PeftMixedModel

@@ -3,7 +3,6 @@
 from types import ModuleType
 from typing import Any
 
-from ftsafe._errors import NotNeeded
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._patching.patch import Patch, expect
 from ftsafe._sync.request import block_with
@@ -12,8 +11,6 @@ _FLAG = "ENABLE_DORA_CACHING"
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    if not hasattr(module, "DoraCaching"):
-        raise NotNeeded("this version has no DoraCaching")
     expect(module.DoraCaching, "__enter__", _FLAG, "dora", "enabled")
     stock_exit = module.DoraCaching.__exit__
 

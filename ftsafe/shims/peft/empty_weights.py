@@ -9,5 +9,4 @@ from ftsafe.shims._loading import make_empty_weights_local
 
 def apply(module: ModuleType, patch: Patch) -> None:
     make_empty_weights_local(patch, module, "_init_on_device")
-    if hasattr(module, "_skip_init_on_device"):
-        make_request_local(patch, module, "_skip_init_on_device", "_skip")
+    make_request_local(patch, module, "_skip_init_on_device", "_skip")

@@ -8,6 +8,6 @@ from ftsafe.shims._environment import share_patch_environment
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    if getattr(getattr(module, "patch_environment", None), "__module__", None) != module.__name__:
-        raise NotNeeded("this version has no copy of patch_environment")
+    if module.patch_environment.__module__.startswith("accelerate."):
+        raise NotNeeded("this version uses accelerate's patch_environment")
     share_patch_environment(patch, module)

@@ -3,14 +3,12 @@
 from types import ModuleType
 from typing import Any
 
-from ftsafe._errors import NotNeeded
-from ftsafe._patching.patch import Function, Patch, mentions
+from ftsafe._patching.patch import Function, Patch, expect
 from ftsafe._sync.object_locks import locked
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    if "inference_mode" not in mentions(module.PeftModel, "save_pretrained"):
-        raise NotNeeded("this version does not change inference_mode while it saves")
+    expect(module.PeftModel, "save_pretrained", "inference_mode")
     patch.wrap(module.PeftModel, "save_pretrained", _in_turn)
 
 

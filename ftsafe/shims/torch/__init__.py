@@ -74,6 +74,7 @@ SHIMS: tuple[Shim, ...] = (
         "torch.fx_trace",
         ("torch", "torch.fx.experimental.proxy_tensor", "torch._dynamo.convert_frame", "transformers.utils.fx"),
         "symbolic_trace and make_fx replace Module.__call__ for every thread, which breaks their forwards.",
+        releases={"transformers.utils.fx": "-5.0"},
     ),
     Shim(
         "torch.export",

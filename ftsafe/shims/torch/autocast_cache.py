@@ -21,8 +21,8 @@ class _Ownership(ForkAware):
         self._is_stale = False
 
     def claiming(self, stock_enter: Function) -> Function:
-        def enter(block: Any) -> Any:
-            result = stock_enter(block)
+        def enter(block: Any, *args: Any, **kwargs: Any) -> Any:
+            result = stock_enter(block, *args, **kwargs)
             wants_cache = block._enabled and self._torch.is_autocast_cache_enabled()
             if wants_cache and self._is_stale:
                 self._torch.clear_autocast_cache()
@@ -34,9 +34,9 @@ class _Ownership(ForkAware):
         return enter
 
     def releasing(self, stock_exit: Function) -> Function:
-        def leave(*args: Any) -> Any:
+        def leave(*args: Any, **kwargs: Any) -> Any:
             try:
-                return stock_exit(*args)  # the outermost exit empties the cache
+                return stock_exit(*args, **kwargs)  # the outermost exit empties the cache
             finally:
                 if self._owner and self._owner.get(None) == get_ident():
                     self._torch.autocast_increment_nesting()  # torch has no other way to read the depth

@@ -13,11 +13,10 @@ from ftsafe.shims._settings import take_turns
 def apply(torch: ModuleType, patch: Patch) -> None:
     patch.on_undo(propagation_hooks.use())  # an attention layer may enter a block in every call
     take_turns(patch, torch.nn.attention, "sdpa_kernel", "sdpa_kernel")
-    backends = [getattr(torch.backends, name, None) for name in ("cudnn", "mkldnn", "nnpack", "miopen", "opt_einsum")]
-    for backend in filter(None, [torch.backends, *backends]):
+    backends = [getattr(torch.backends, name) for name in ("cudnn", "mkldnn", "nnpack", "miopen", "opt_einsum")]
+    for backend in [torch.backends, *backends]:
         module = vars(backend).get("m", backend)  # most are wrapped, to give their flags properties
-        if hasattr(module, "flags"):
-            take_turns(patch, module, "flags", f"{module.__name__}.flags")
+        take_turns(patch, module, "flags", f"{module.__name__}.flags")
 
     def detect_anomaly(instance: Any, stock: Block) -> Block:
         def make_block() -> Block:

@@ -38,7 +38,7 @@ def apply(module: ModuleType, patch: Patch) -> None:
     if not sysconfig.get_config_var("Py_GIL_DISABLED") or sys.version_info < (3, 14):
         raise NotNeeded("only free-threaded Python 3.14 and later has the field")
     if platform.machine() != "x86_64" or sys.platform != "linux":
-        raise NotNeeded("torch's build can be checked against the interpreter only on x86-64 Linux")
+        raise ShimError("torch's build can be checked against the interpreter only on x86-64 Linux")
     if not reads_past_the_thread_state():
         raise NotNeeded("this torch reads within this interpreter's thread state")
     expect(module, "_callback_from_stance", "stance", "force_eager")
@@ -54,10 +54,10 @@ def apply(module: ModuleType, patch: Patch) -> None:
         vars(stance)["stance"] = value
 
     def with_warning(stock: Function) -> Function:
-        def callback_from_stance(callback: object) -> Any:
+        def callback_from_stance(callback: object, *args: Any, **kwargs: Any) -> Any:
             if callback and is_at_risk():  # `torch.compiler.disable` comes here too, with None
                 _warn_once()
-            return stock(callback)
+            return stock(callback, *args, **kwargs)
 
         return callback_from_stance
 

@@ -7,6 +7,7 @@ thread can have a CUDA tensor. A program that never uses CUDA never loads it.
 import ctypes
 import os
 from types import ModuleType
+from typing import Any
 
 from ftsafe._errors import NotNeeded
 from ftsafe._patching.patch import Function, Patch, expect
@@ -25,9 +26,10 @@ def apply(torch: ModuleType, patch: Patch) -> None:
             patch.fall_short(f"the linalg library did not load: {error}")
 
     def then_load(initialise: Function) -> Function:
-        def initialise_and_load() -> None:
-            initialise()
+        def initialise_and_load(*args: Any, **kwargs: Any) -> Any:
+            result = initialise(*args, **kwargs)
             load()
+            return result
 
         return initialise_and_load
 

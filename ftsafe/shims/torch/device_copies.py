@@ -26,8 +26,8 @@ def apply(torch: ModuleType, patch: Patch) -> None:
             patch.set(backend, "empty_cache", staticmethod(gated) if isinstance(backend, type) else gated)
 
     def then_gate(register: Function) -> Function:
-        def register_device_module(device_type: str, module: object) -> None:
-            register(device_type, module)
+        def register_device_module(device_type: str, *args: object, **kwargs: object) -> None:
+            register(device_type, *args, **kwargs)
             try:
                 gate_plug_in(torch.device(device_type).type)
             except (AttributeError, RuntimeError, TypeError, ValueError) as error:

@@ -21,7 +21,7 @@ def apply(module: ModuleType, patch: Patch) -> None:
         include_compiles(module, patch)
     elif module is torch:
         _mend_symbolic_trace(torch.fx._symbolic_trace, patch)
-    elif hasattr(module, "HFTracer"):  # transformers 4 patches torch's factories before it calls fx
+    elif module.__name__.startswith("transformers."):  # transformers 4 patches torch's factories before it calls fx
         patch.wrap(module.HFTracer, "trace", tracing_alone)
     else:
         patch.wrap(module._MakefxTracer, "trace", tracing_alone)

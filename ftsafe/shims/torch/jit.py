@@ -9,7 +9,7 @@ from ftsafe.shims.torch._tracing_lock import tracing_alone
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:
-    if not hasattr(torch.jit, "trace"):
+    if not hasattr(torch.jit, "trace") and not hasattr(torch.jit, "script"):
         raise NotNeeded("this version has no TorchScript")
     patch.redirect(torch.jit, "trace", unless_compiling(tracing_alone))
     patch.redirect(torch.jit, "trace_module", unless_compiling(tracing_alone))

@@ -1,7 +1,7 @@
 """`parametrize.cached()` turns on one cache for the whole process, so other threads read stale weights.
 
-Its readers are closures that each parametrized module makes for itself, out of a route's reach. So while some
-thread is inside a block, the two globals hold objects that answer for the calling thread.
+Its readers are closures that each parametrized module makes for itself, out of a redirection's reach. So while some
+request is inside a block, the two globals hold objects that answer for the calling request.
 """
 
 from collections.abc import Iterator
@@ -10,24 +10,24 @@ from types import ModuleType
 from typing import Any
 
 from ftsafe._overrides.overrides import Overrides
-from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe._patching.patch import Function, Patch, expect, expect_parameters
 from ftsafe._sync.request import WhileInUse, lookup
 from ftsafe._torch.eager import unless_compiling
 
 _KEY = "parametrization cache"
 
 
-class _ThreadsCache:
+class _RequestsCache:
     """Plays both `_cache_enabled` and `_cache`."""
 
     def __init__(self, stock_blocks: int) -> None:
         self.stock_blocks = stock_blocks
 
-    def __add__(self, step: int) -> "_ThreadsCache":
+    def __add__(self, step: int) -> "_RequestsCache":
         """A stock block, begun before the shim or after it, counts itself in and out."""
-        return _ThreadsCache(self.stock_blocks + step)
+        return _RequestsCache(self.stock_blocks + step)
 
-    def __sub__(self, step: int) -> "_ThreadsCache":
+    def __sub__(self, step: int) -> "_RequestsCache":
         return self + -step
 
     def __bool__(self) -> bool:
@@ -40,13 +40,15 @@ class _ThreadsCache:
         lookup(_KEY, {})[key] = tensor
 
 
-class _ThreadAwareGlobals(WhileInUse):
+class _RequestAwareGlobals(WhileInUse):
     def __init__(self, module: ModuleType) -> None:
         super().__init__()
         self._namespace = vars(module)
 
     def put_in_place(self) -> None:
-        self._namespace["_cache"] = self._namespace["_cache_enabled"] = _ThreadsCache(self._namespace["_cache_enabled"])
+        self._namespace["_cache"] = self._namespace["_cache_enabled"] = _RequestsCache(
+            self._namespace["_cache_enabled"]
+        )
 
     def take_away(self) -> None:
         self._namespace.update(_cache_enabled=self._namespace["_cache_enabled"].stock_blocks, _cache={})
@@ -54,16 +56,17 @@ class _ThreadAwareGlobals(WhileInUse):
 
 def apply(module: ModuleType, patch: Patch) -> None:
     expect(module, "cached", "_cache", "_cache_enabled")
+    expect_parameters(module, "cached")
     expect(module, "_inject_property", "_cache", "_cache_enabled", "get")
-    thread_aware_globals = _ThreadAwareGlobals(module)
+    request_aware_globals = _RequestAwareGlobals(module)
 
-    def per_thread(stock: Function) -> Function:
+    def per_request(stock: Function) -> Function:
         @contextmanager
         def cached() -> Iterator[None]:
             with Overrides({_KEY: lookup(_KEY, {})}) as scope:  # a nested block shares the outer one's cache
-                thread_aware_globals.use_for(scope)
+                request_aware_globals.use_for(scope)
                 yield
 
         return cached
 
-    patch.redirect_context(module, "cached", unless_compiling(per_thread))
+    patch.redirect_context(module, "cached", unless_compiling(per_request))

@@ -13,17 +13,20 @@ SHIMS: tuple[Shim, ...] = (
         ("transformers.integrations.accelerate", "transformers.initialization"),
         "Building on the meta device replaces register_parameter (4.x) or torch.linspace (5.x) for every thread.",
         "https://github.com/huggingface/transformers/issues/40357",
+        releases={"transformers.integrations.accelerate": "-5.0", "transformers.initialization": "5.6-"},
     ),
     Shim(
         "transformers.init_weights",
         ("transformers.initialization", "transformers.modeling_utils"),
         "Loading or building a model replaces torch.nn.init, so other threads' layers stay uninitialised.",
+        releases={"transformers.initialization": "5.0-", "transformers.modeling_utils": "-5.0"},
     ),
     Shim(
         "transformers.tie_weights",
         ("transformers.initialization",),
         "While one model loads, models built or loaded by other threads are left untied.",
         "https://github.com/huggingface/transformers/pull/44940",
+        releases={"transformers.initialization": "5.1-"},
     ),
     Shim(
         "transformers.dtype",
@@ -39,16 +42,19 @@ SHIMS: tuple[Shim, ...] = (
         "transformers.kernel_trust",
         ("transformers.integrations.hub_kernels",),
         "One load's allow_all_kernels=True makes every thread trust any kernel repository.",
+        releases={"transformers.integrations.hub_kernels": "5.3-"},
     ),
     Shim(
         "transformers.class_patches",
         ("transformers.monkey_patching",),
         "One load's class patches and fusions end up in other threads' models.",
+        releases={"transformers.monkey_patching": "5.3-"},
     ),
     Shim(
         "transformers.device_map",
         ("transformers.integrations.accelerate",),
         "One load turns off the device-map check for every thread, and overlapping loads leave it off.",
+        releases={"transformers.integrations.accelerate": "5.17-"},
     ),
     Shim(
         "transformers.flash_attention",
@@ -64,6 +70,7 @@ SHIMS: tuple[Shim, ...] = (
         "transformers.chat_template",
         ("transformers.utils.chat_template_utils",),
         "Threads that render the same chat template get each other's assistant masks, even with separate tokenizers.",
+        releases={"transformers.utils.chat_template_utils": "-5.24"},
     ),
     Shim(
         "transformers.shared_model",

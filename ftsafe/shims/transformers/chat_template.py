@@ -7,8 +7,7 @@ from threading import local
 from types import ModuleType
 from typing import Any
 
-from ftsafe._errors import NotNeeded
-from ftsafe._patching.patch import Function, Patch, mentions
+from ftsafe._patching.patch import Function, Patch, expect
 from ftsafe._process.fork import LeafLock
 
 _TRACKED = ("_rendered_blocks", "_generation_indices")
@@ -28,8 +27,7 @@ class _PerThread(local):
 def apply(module: ModuleType, patch: Patch) -> None:
     name = "_cached_compile_jinja_template"
     name = name if hasattr(module, name) else "_compile_jinja_template"
-    if not mentions(module, name).issuperset(_TRACKED):
-        raise NotNeeded("this version tracks the assistant's text per thread")
+    expect(module, name, *_TRACKED)
 
     def tracking_per_thread(compile_template: Function) -> Function:
         def compile_for_threads(*args: Any, **kwargs: Any) -> Any:

@@ -2,12 +2,9 @@
 
 from types import ModuleType
 
-from ftsafe._errors import NotNeeded
 from ftsafe._overrides.request_local import make_request_local
 from ftsafe._patching.patch import Patch
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    if not hasattr(module, "skip_device_map_check"):
-        raise NotNeeded("this version has no skip_device_map_check")
     make_request_local(patch, module, "skip_device_map_check", "check_device_map")

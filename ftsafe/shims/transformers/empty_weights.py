@@ -2,7 +2,6 @@
 
 from types import ModuleType
 
-from ftsafe._errors import NotNeeded
 from ftsafe._overrides.request_local import make_request_local
 from ftsafe._patching.patch import Patch
 from ftsafe._torch.default_dtype import warm_device_constructors
@@ -10,9 +9,7 @@ from ftsafe.shims._loading import make_empty_weights_local
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    if hasattr(module, "init_on_device"):
+    if module.__name__.endswith(".accelerate"):
         make_empty_weights_local(patch, module, "init_on_device")
-    elif hasattr(module, "meta_device_safe_creation_ops"):
-        make_request_local(patch, module, "meta_device_safe_creation_ops", "linspace", prepare=warm_device_constructors)
     else:
-        raise NotNeeded("this version builds on the meta device without replacing anything")
+        make_request_local(patch, module, "meta_device_safe_creation_ops", "linspace", prepare=warm_device_constructors)

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from ftsafe._errors import NotNeeded
-from ftsafe._patching.patch import Function, Patch, mentions
+from ftsafe._patching.patch import Function, Patch, expect
 from ftsafe._sync.lock import EXCLUSIVE, Lock
 
 _choosing = Lock("the flash-attention kernels")
@@ -14,8 +13,7 @@ _choosing = Lock("the flash-attention kernels")
 
 def apply(module: ModuleType, patch: Patch) -> None:
     name = "lazy_import_flash_attention"
-    if not hasattr(module, name) or "_flash_fn" not in mentions(module, name):
-        raise NotNeeded("this version keeps no flash-attention kernels in globals")
+    expect(module, name, "_flash_fn")
     patch.wrap(module, name, _alone)
 
 

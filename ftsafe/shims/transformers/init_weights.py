@@ -2,16 +2,14 @@
 
 from types import ModuleType
 
-from ftsafe._errors import NotNeeded
 from ftsafe._overrides.request_local import make_request_local
-from ftsafe._patching.patch import Patch, mentions
+from ftsafe._patching.patch import Patch, expect, mentions
 from ftsafe.shims._loading import clean_init_table
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    switches = [name for name in ("no_init_weights", "guard_torch_init_functions") if hasattr(module, name)]
-    if not switches:
-        raise NotNeeded(f"{module.__name__} does not replace the initialisers in this version")
+    switches = ["no_init_weights", *["guard_torch_init_functions"] * module.__name__.endswith(".initialization")]
+    expect(module, "no_init_weights")
     clean_init_table(module)
     for name in switches:
         # A flag in transformers 4, a method in 5.

@@ -2,12 +2,9 @@
 
 from types import ModuleType
 
-from ftsafe._errors import NotNeeded
 from ftsafe._overrides.request_local import make_request_local
 from ftsafe._patching.patch import Patch
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    if not hasattr(module, "allow_all_hub_kernels"):
-        raise NotNeeded("this version has no allow_all_hub_kernels")
     make_request_local(patch, module, "allow_all_hub_kernels", "ALLOW_ALL_KERNELS")

@@ -2,12 +2,9 @@
 
 from types import ModuleType
 
-from ftsafe._errors import NotNeeded
 from ftsafe._overrides.request_local import make_request_local
 from ftsafe._patching.patch import Patch
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    if not hasattr(module, "no_tie_weights"):
-        raise NotNeeded("this version has no no_tie_weights")
     make_request_local(patch, module, "no_tie_weights", "tie_weights")
