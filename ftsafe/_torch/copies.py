@@ -83,11 +83,11 @@ def _protect_subclass_constructors() -> None:
     """A Python kernel makes its target a plain Tensor, which `Subclass(data)` could then not give its own class."""
     below = vars(torch.Tensor).get("__new__", staticmethod(torch._C.TensorBase.__new__))
 
-    def __new__(kind: type, *args: Any, **kwargs: Any) -> Any:
-        new = below.__get__(None, torch.Tensor)
+    def __new__(*arguments: Any, **kwargs: Any) -> Any:  # dynamo's import insists on this signature
+        (kind, *args), new = arguments, below.__get__(None, torch.Tensor)
         if kind is torch.Tensor or not args or isinstance(args[0], torch.Tensor | int):
             return new(kind, *args, **kwargs)
-        return torch._C.TensorBase.__new__(kind, new(torch.Tensor, *args, **kwargs))
+        return torch.Tensor._make_subclass(kind, new(torch.Tensor, *args, **kwargs))
 
     with patching:
         torch.Tensor.__new__ = staticmethod(__new__)

@@ -51,6 +51,11 @@ SHIMS: tuple[Shim, ...] = (
         "Two Module.to calls at once corrupt the weights or crash the process.",
     ),
     Shim(
+        "torch.functional_call",
+        ("torch",),
+        "Overlapping functional_call calls run with each other's weights, and leave them in the module.",
+    ),
+    Shim(
         "torch.backend_flags",
         ("torch",),
         "Overlapping sdpa_kernel, cudnn.flags or detect_anomaly blocks get each other's setting and leave it on.",

@@ -1,12 +1,13 @@
-"""empty_cache() in a background thread corrupts host-to-device and device-to-host copies."""
+"""empty_cache() in a background thread corrupts host-to-device and device-to-host copies, on several GPUs."""
 
 import torch
 
 from ftsafe.stress import Trial
+from ftsafe.stress.scenarios._several_devices import use_several
 
 
 def scenario(trial: Trial) -> None:
-    device = trial.device()
+    device = use_several(trial)[0]
     backend = torch.get_device_module(device)
     size = 4096 if device.startswith("sim") else 4_000_000
     payloads = [torch.arange(size) + number for number in range(trial.threads + 1)]
@@ -26,6 +27,6 @@ def scenario(trial: Trial) -> None:
         backend.during_copy = send_janitor_once
         round_trip(1)
         janitors[0].join()
-        trial.expect(backend.cache_passes == 1, "the cache was not emptied")
+        trial.expect(backend.cache_passes == 2, "the cache was not emptied")
 
     trial.hammer(lambda number: round_trip(number) if number else backend.empty_cache(), threads=trial.threads + 1)

@@ -1,30 +1,20 @@
-"""`functional_call` puts its weights into the shared module for the call. `per_thread` gives it a module of its own."""
+"""Two `functional_call` calls on one module run with each other's weights, and the last to end leaves its in."""
 
 import torch
 from torch import nn
 
-import ftsafe
 from ftsafe.stress import Trial
 from ftsafe.stress.scenarios._sharing import interrupted
 
-SHIMS: list[str] = []
-
 
 def scenario(trial: Trial) -> None:
-    shared, one = nn.Linear(1, 1, bias=False), torch.ones(1)
-    weight = nn.init.ones_(shared.weight)
+    shared, one = nn.Linear(1, 1), torch.ones(1)
+    nn.init.ones_(shared.weight), nn.init.zeros_(shared.bias)
 
-    def mine() -> nn.Module:
-        return ftsafe.per_thread(shared).get() if trial.shimmed else shared
+    def call_with(name: str, want: float) -> None:
+        result = torch.func.functional_call(shared, {name: torch.full_like(getattr(shared, name), 5)}, one)
+        trial.expect(result.item() == want, "a call ran with another thread's weights")
 
-    def call_with(value: float) -> None:
-        result = torch.func.functional_call(mine(), {"weight": torch.full((1, 1), value)}, one)
-        trial.expect(result.item() == value, "a call ran with another thread's weights")
-
-    def others() -> None:
-        trial.expect(shared(one).item() == 1, "a plain call ran with borrowed weights")
-        call_with(3.0)
-
-    with interrupted(trial, mine(), others):
-        call_with(2.0)
-    trial.expect(shared.weight is weight, "the module lost its Parameter")
+    with interrupted(trial, shared, lambda: call_with("bias", 6)):
+        call_with("weight", 5)
+    trial.expect(shared(one).item() == 1, "the module kept borrowed weights")

@@ -74,6 +74,12 @@ class Marked(torch.Tensor):
     pass
 
 
+def subclass_under_a_default_dtype():
+    with ftsafe.default_dtype("bfloat16"):
+        made = Marked(X.double().numpy())
+    return type(made), made.dtype, made.tolist()
+
+
 WORKLOADS = {
     "autograd": autograd,
     "inductor": lambda: compiled("inductor"),
@@ -85,6 +91,20 @@ WORKLOADS = {
     "fx": lambda: make_fx(Net())(X).code,
     "vmap": lambda: torch.vmap(torch.Tensor.double)(X),
     "function subclass": lambda: type(X.as_subclass(Marked).double()),
+    "subclass constructors": lambda: [
+        (type(made), made.tolist(), made._is_view(), made._version)
+        for made in (
+            Marked(X.double().numpy()),
+            Marked([1, 2]),
+            Marked(X),
+            Marked(),
+            Marked(2, 0),
+            Marked(X.shape).zero_(),
+        )
+    ],
+    "subclass constructor under a default dtype": subclass_under_a_default_dtype,
+    "compiled constructor": lambda: torch.compile(lambda x: x + torch.Tensor([1.0]), backend="eager")(X),
+    "compiled subclass": lambda: type(torch.compile(lambda x: Marked(x) + 1, backend="eager")(X)),
     "wrapper subclass": lambda: TwoTensor(X, -X).double().b,
     "lazy module": lambda: (torch.manual_seed(0), nn.LazyLinear(2).double()(X.double()))[1],
     "scalars": lambda: [torch.empty(2, dtype=torch.cdouble).copy_(value) for value in (True, 2**40 + 1, 0.1, 1j)],
