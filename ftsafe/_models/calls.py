@@ -92,19 +92,14 @@ def _children(module: Any) -> Any:
 
 class _Call(Claim):
     is_inherited = True
-    lock = models
     access: _Deferred | None
     """None once the call has ended: a context may list the claim for long, and must not keep the model alive."""
     strangers: request.Stack = ()
     """Calls that handed this one off, but do not own it."""
 
     def __init__(self, target: Any, entry: str, options: dict[str, Any]) -> None:
-        self.mode = self.access = _Deferred(target, entry, options)
-        self._kind, self._entry = type(target), entry
-
-    @property
-    def what(self) -> str:  # type: ignore[override]
-        return f"{self._kind.__name__}.{self._entry}()"
+        self.access = _Deferred(target, entry, options)
+        Claim.__init__(self, models, self.access, f"{type(target).__name__}.{entry}()")
 
     @never_compiled
     def begin(self, is_nested: bool) -> None:

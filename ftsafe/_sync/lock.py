@@ -25,6 +25,7 @@ from ftsafe._sync.modes import EXCLUSIVE, SHARED, Mode
 from ftsafe._sync.request import Block, Stack, blocks, current, survives_fork
 
 __all__ = ["EXCLUSIVE", "SHARED", "Claim", "Lock"]
+_get_blocks, _set_blocks = blocks.get, blocks.set
 
 
 class Claim(Block):
@@ -48,9 +49,13 @@ class Claim(Block):
         self.lock = lock
         self.mode = mode
         self.what = what
+        self.thread = _thread.get_ident()
+        self.is_open = False
+        self._cleanup = ()
 
     def __enter__(self) -> Claim:
         try:
+            self.thread = _thread.get_ident()
             self.acquire()
             follow_generator(self)
         except BaseException:
@@ -63,26 +68,29 @@ class Claim(Block):
 
     def acquire(self) -> None:
         """Call `release` afterwards, even if this raises."""
-        lock, outer = self.lock, blocks.get()
+        lock, outer = self.lock, _get_blocks()
         if outer:  # usually just the last claim, now closed
-            outer = current() if len(outer) > 1 or outer[0].is_open else ()
-        self.thread, self.is_open = _thread.get_ident(), True
-        if is_write := not self.mode.is_read:
-            lock.writers[self] = True
-        lock.holders[self] = True
-        if lock.queue or (len(lock.holders) > 1 if is_write else lock.writers):
-            lock.contend(self, outer)
-        blocks.set((self, *outer) if outer else (self,))
+            outer = current() if outer[0].is_open or len(outer) > 1 else ()
+        self.is_open = True
+        if self.mode.is_read:
+            lock.holders[self] = True
+            if lock.queue or lock.writers:
+                lock.contend(self, outer)
+        else:
+            lock.writers[self] = lock.holders[self] = True
+            if lock.queue or len(lock.holders) > 1:
+                lock.contend(self, outer)
+        _set_blocks((self, *outer) if outer else (self,))
 
     def release(self) -> None:
-        lock, self.is_open = self.lock, False
+        lock = self.lock
+        self.is_open = False
         lock.holders.pop(self, None)
         if lock.writers:
             lock.writers.pop(self, None)
         if lock.queue:
             waits.departed(self)
-        if self.owned or self._cleanup:
-            self.owned = ()
+        if self._cleanup:
             self._clean_up()
 
     def is_blocked_by(self, other: Claim) -> bool:
@@ -136,6 +144,7 @@ class Lock(ForkAware):
         """`claim` has listed itself among the holders, and found company."""
         own = [block for block in outer if isinstance(block, Claim)]
         claim.owned = (*own, *{other for block in own for other in block.owned if other.is_open}.difference(own))
+        claim.on_close(lambda: setattr(claim, "owned", ()))  # or each claim could keep a chain of earlier ones alive
         if not self.queue and all(other is claim or other in claim.owned for other in list(self.holders)):
             return
         if waits.graph.mutex._is_owned():  # type: ignore[attr-defined]

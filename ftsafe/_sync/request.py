@@ -28,13 +28,17 @@ _UNSET: Any = object()
 
 
 class Block:
-    is_open = False
+    # No class defaults for what every entry stores: the interpreter would not specialise those stores.
+    is_open: bool
+    thread: int | None
+    """Where the block's own code runs. None while that is a suspended generator."""
     is_inherited = True
     """Whether work that the request hands off sees the block without `carry`."""
-    thread: int | None = None
-    """Where the block's own code runs. None while that is a suspended generator."""
     values: dict[Hashable, Any] = {}  # noqa: RUF012 (a Scope has its own, and nobody writes to this one)
-    _cleanup: tuple[Callable[[], object], ...] = ()
+
+    def __init__(self) -> None:
+        self.is_open, self.thread = False, None
+        self._cleanup: tuple[Callable[[], object], ...] = ()
 
     def on_close(self, step: Callable[[], object]) -> None:
         """`step` may run on any thread, and in a forked child."""
@@ -42,6 +46,9 @@ class Block:
 
     def _clean_up(self) -> None:
         cleanup, self._cleanup = self._cleanup, ()
+        if len(cleanup) == 1:  # an ExitStack would be much of a claim's cost
+            cleanup[0]()
+            return
         with ExitStack() as steps:
             for step in cleanup:
                 steps.callback(step)
@@ -60,6 +67,7 @@ class Scope(Block):
         *,
         in_other_threads: Callable[[], AbstractContextManager[object]] | None = None,
     ) -> None:
+        super().__init__()
         self.values = {} if values is None else values
         self.in_other_threads = in_other_threads
         self.threads = {_thread.get_ident()}

@@ -72,12 +72,14 @@ def interval(wait: Wait) -> float:
 
 def check(wait: Wait) -> None:
     """Look at what a waiter waits for, and act if it has stalled."""
-    (action, stall_time), claim = _usable_settings(), wait.claim
+    claim = wait.claim
+    only_queues = not any(claim.blockers())
+    if not only_queues and (blocker := wait.blocker) is not None and blocker.wait is not None:
+        return  # the head of the queue looks for all
     with graph:
         graph.may_have_cycle = True  # work may have reached a thread, or a generator left one
-    holders, only_queues = wait.in_the_way(), not any(claim.blockers())
-    is_behind_a_waiter = (blocker := wait.blocker) is not None and blocker.wait is not None
-    if not holders or (not only_queues and (is_behind_a_waiter or any(each.never_stalls for each in holders))):
+    (action, stall_time), holders = _usable_settings(), wait.in_the_way()
+    if not holders or (not only_queues and any(each.never_stalls for each in holders)):
         return
     seen = [_look_at(holder, stall_time / _LOOKS_PER_STALL) for holder in holders]
     state, idle = min(each.state for each in seen), monotonic() - max(each.since for each in seen)
