@@ -23,6 +23,7 @@ from ftsafe._overrides.propagation import LOAN, ExplicitBlock, InheritedBlock
 from ftsafe._sync import request
 from ftsafe._sync.lock import Claim, Lock
 from ftsafe._sync.modes import Access
+from ftsafe._torch import names
 from ftsafe._torch.eager import never_compiled, stays_eager
 
 ACCESS_SET_LIFETIME = 0.05
@@ -87,7 +88,7 @@ def _are_alike(first: object, second: object) -> bool:
 
 
 def _children(module: Any) -> Any:
-    return module.__dict__.get("_modules", {}).values()
+    return module.__dict__.get(names.CHILDREN, {}).values()
 
 
 class _Call(Claim):

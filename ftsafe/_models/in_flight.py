@@ -17,6 +17,7 @@ from torch.nn import Module
 from ftsafe._models.interceptors import Interceptor
 from ftsafe._process import fork
 from ftsafe._sync.lock import EXCLUSIVE, Claim, Lock
+from ftsafe._torch import names
 
 
 def drain(interceptors: list[Interceptor], claim: Claim) -> None:
@@ -48,7 +49,7 @@ def drain(interceptors: list[Interceptor], claim: Claim) -> None:
 
 def _bound_calls(modules: list[Module]) -> list[MethodType]:
     ids = set(map(id, modules))
-    functions = {type(module)._call_impl for module in modules}
+    functions = {getattr(type(module), names.CALL) for module in modules}
     found = [each for each in gc.get_referrers(*functions) if type(each) is MethodType and id(each.__self__) in ids]
     # One that an object holds is not a call: Module.compile() keeps one for good. Lists and tuples are searches.
     holders = [holder for holder in gc.get_referrers(*found) if type(holder) not in (list, tuple)] if found else []
@@ -61,7 +62,7 @@ def _own_calls(modules: list[Module]) -> int:
     ids, count = set(map(id, modules)), 0
     frame: FrameType | None = sys._getframe()
     while frame is not None and (caller := frame.f_back) is not None:
-        if caller.f_code.co_name == "_wrapped_call_impl" and frame.f_code is not Interceptor.__call__.__code__:
+        if caller.f_code.co_name == names.OUTER_CALL and frame.f_code is not Interceptor.__call__.__code__:
             count += id(caller.f_locals.get("self")) in ids
         frame = caller
     return count

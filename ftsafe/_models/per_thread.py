@@ -9,6 +9,7 @@ from ftsafe._models.access_sets import Tree, is_pipeline
 from ftsafe._models.calls import alone_in
 from ftsafe._models.replica import Plan, replicate
 from ftsafe._models.replica_sets import replica_sets
+from ftsafe._torch import names
 
 Original = TypeVar("Original")
 
@@ -58,11 +59,11 @@ def _shape_of(original: Any) -> list[object]:
     shape: list[object] = [*map(id, tree.parts), *map(type, tree.hooks)]
     for module in tree.modules:
         shape += [id(module), module.training]
-        shape += [_place_of(weight) for weight in module._parameters.values() if weight is not None]
+        shape += [_place_of(weight) for weight in getattr(module, names.PARAMETERS).values() if weight is not None]
         shape += [
-            (_place_of(buffer), buffer.is_inference() or buffer._version)
-            for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
+            (_place_of(buffer), buffer.is_inference() or getattr(buffer, names.VERSION))
+            for name, buffer in getattr(module, names.BUFFERS).items()
+            if buffer is not None and name not in getattr(module, names.TRANSIENT_BUFFERS)
         ]
     return shape
 

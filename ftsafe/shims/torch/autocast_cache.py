@@ -10,6 +10,7 @@ from typing import Any
 
 from ftsafe._patching.patch import Function, Patch, expect
 from ftsafe._process.fork import ForkAware
+from ftsafe._torch import names
 from ftsafe._torch.eager import never_compiled, unless_compiling
 
 
@@ -23,7 +24,7 @@ class _Ownership(ForkAware):
     def claiming(self, stock_enter: Function) -> Function:
         def enter(block: Any, *args: Any, **kwargs: Any) -> Any:
             result = stock_enter(block, *args, **kwargs)
-            wants_cache = block._enabled and self._torch.is_autocast_cache_enabled()
+            wants_cache = getattr(block, names.AUTOCAST_IS_ON) and self._torch.is_autocast_cache_enabled()
             if wants_cache and self._is_stale:
                 self._torch.clear_autocast_cache()
                 self._is_stale = False
@@ -52,7 +53,7 @@ class _Ownership(ForkAware):
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:
-    expect(torch.autocast, "__enter__", "set_autocast_cache_enabled", "_enabled")
+    expect(torch.autocast, "__enter__", "set_autocast_cache_enabled", names.AUTOCAST_IS_ON)
     expect(torch.autocast, "__exit__", "clear_autocast_cache", "prev_cache_enabled")
     ownership = _Ownership(torch)
     # Redirected, so that TorchScript still finds upstream's source and globals.

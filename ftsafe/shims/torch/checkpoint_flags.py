@@ -4,12 +4,13 @@ from types import ModuleType
 
 from ftsafe._overrides.request_local import make_request_local
 from ftsafe._patching.patch import Patch
+from ftsafe._torch import names
 from ftsafe._torch.eager import unless_compiling
 
 _SWITCHES = [
-    ("utils.checkpoint", "set_checkpoint_early_stop", "_enable_checkpoint_early_stop"),
-    ("utils.checkpoint", "set_checkpoint_debug_enabled", "_checkpoint_debug_enabled"),
-    ("autograd.graph", "allow_mutation_on_saved_tensors", "_allow_mutation_on_saved_tensors_enabled"),
+    ("utils.checkpoint", "set_checkpoint_early_stop", names.CHECKPOINT_EARLY_STOP),
+    ("utils.checkpoint", "set_checkpoint_debug_enabled", names.CHECKPOINT_DEBUG),
+    ("autograd.graph", "allow_mutation_on_saved_tensors", names.ALLOWS_MUTATION),
 ]
 
 

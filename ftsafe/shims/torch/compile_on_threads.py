@@ -22,6 +22,7 @@ import torch
 
 from ftsafe._errors import FtsafeWarning, NotNeeded, ShimError
 from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe._torch import names
 from ftsafe.shims.torch._tracing_lock import is_tracing
 
 # `movslq OFFSET(%register), %register` with a four-byte offset of 8 to 64 KiB. No other structure that the
@@ -41,7 +42,7 @@ def apply(module: ModuleType, patch: Patch) -> None:
         raise ShimError("torch's build can be checked against the interpreter only on x86-64 Linux")
     if not reads_past_the_thread_state():
         raise NotNeeded("this torch reads within this interpreter's thread state")
-    expect(module, "_callback_from_stance", "stance", "force_eager")
+    expect(module, names.CALLBACK_FROM_STANCE, "stance", "force_eager")
     main_thread = threading.main_thread().ident
 
     def is_at_risk() -> bool:
@@ -62,7 +63,7 @@ def apply(module: ModuleType, patch: Patch) -> None:
         return callback_from_stance
 
     patch.set(module.DynamoStance, "stance", property(get_stance, set_stance))
-    patch.wrap(module, "_callback_from_stance", with_warning)
+    patch.wrap(module, names.CALLBACK_FROM_STANCE, with_warning)
     patch.notes.append(_PROBLEM)
 
 

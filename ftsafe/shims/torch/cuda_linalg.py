@@ -11,13 +11,14 @@ from typing import Any
 
 from ftsafe._errors import NotNeeded
 from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe._torch import names
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:
     library = os.path.join(torch.__path__[0], "lib", "libtorch_cuda_linalg.so")
     if not os.path.exists(library):
         raise NotNeeded("this build of torch has no lazily loaded CUDA linalg library")
-    expect(torch.cuda, "_lazy_init", "_cuda_init")
+    expect(torch.cuda, names.CUDA_LAZY_INIT, names.CUDA_INIT)
 
     def load() -> None:
         try:
@@ -33,6 +34,6 @@ def apply(torch: ModuleType, patch: Patch) -> None:
 
         return initialise_and_load
 
-    patch.wrap(torch._C, "_cuda_init", then_load)
+    patch.wrap(names.find(names.EXTENSION), names.CUDA_INIT, then_load)
     if torch.cuda.is_initialized():
         load()

@@ -8,6 +8,7 @@ from types import ModuleType
 
 from ftsafe._devices.copy_gate import empty_cache_safely
 from ftsafe._patching.patch import Function, Patch
+from ftsafe._torch import names
 from ftsafe._torch.copies import built_accelerators
 
 
@@ -35,8 +36,8 @@ def apply(torch: ModuleType, patch: Patch) -> None:
 
         return register_device_module
 
-    patch.redirect(torch, "_register_device_module", then_gate)
-    if hasattr(torch, plug_in := torch._C._get_privateuse1_backend_name()):
+    patch.redirect(torch, names.REGISTER_BACKEND, then_gate)
+    if hasattr(torch, plug_in := names.find(names.PLUG_IN_BACKEND_NAME)()):
         gate_plug_in(plug_in)
 
 

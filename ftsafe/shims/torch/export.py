@@ -4,6 +4,7 @@ from functools import partial
 from types import ModuleType
 
 from ftsafe._patching.patch import Patch, mentions
+from ftsafe._torch import names
 from ftsafe._torch.eager import unless_compiling
 from ftsafe.shims.torch._tracing_lock import only_for_the_tracer, tracing_alone
 
@@ -12,16 +13,10 @@ _ENTRY_POINTS = {
         *(f"export.{name}" for name in ("export", "draft_export", "load", "unflatten")),
         "export.ExportedProgram.run_decompositions",
     ],
-    "torch.export._trace": ["_export"],
-    "torch._export.serde.serialize": ["GraphModuleDeserializer.deserialize"],
-    "torch._functorch.aot_autograd": ["aot_export_module", "create_aot_state"],
-    "torch._inductor": ["aoti_compile_and_package", "aot_compile"],
+    **names.EXPORT_ENTRY_POINTS,
     "torch.onnx": ["export"],
 }
-_RETIRED = {
-    "torch": ["export.export_for_training"],
-    "torch._functorch.aot_autograd": ["create_aot_dispatcher_function"],
-}
+_RETIRED = {"torch": ["export.export_for_training"], **names.RETIRED_EXPORT_ENTRY_POINTS}
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
@@ -32,7 +27,7 @@ def apply(module: ModuleType, patch: Patch) -> None:
 
     if module.__name__ == "torch.onnx":
         patch.redirect(module, "is_in_onnx_export", unless_compiling(only_for_the_tracer))
-    if module.__name__ == "torch" and "_is_compiling_flag" in mentions(module.compiler, "is_compiling"):
+    if module.__name__ == "torch" and names.COMPILING_FLAG in mentions(module.compiler, "is_compiling"):
         for name in {"is_compiling", "is_exporting"} & set(vars(module.compiler)):  # later versions: per thread
             patch.redirect(module.compiler, name, only_for_the_tracer)
 

@@ -7,12 +7,15 @@ from typing import Any
 from ftsafe._overrides.settings import holding
 from ftsafe._patching.block_classes import Block, redirect_block_class
 from ftsafe._patching.patch import Function, Patch
+from ftsafe._torch import names
 from ftsafe._torch.eager import unless_compiling
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:
     redirect_block_class(patch, torch.autograd.forward_ad.dual_level, lambda _, stock: _alone(stock))
-    patch.redirect_context(torch._functorch.eager_transforms, "jvp_increment_nesting", unless_compiling(_jvp_alone))
+    patch.redirect_context(
+        names.find(names.FUNCTORCH_TRANSFORMS), "jvp_increment_nesting", unless_compiling(_jvp_alone)
+    )
 
 
 def _jvp_alone(stock: Function) -> Function:

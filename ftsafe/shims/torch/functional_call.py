@@ -10,13 +10,14 @@ from typing import Any
 from ftsafe._models.calls import alone_in
 from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe._torch import names
 from ftsafe._torch.eager import unless_compiling
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:
-    expect(torch.nn.utils.stateless, "_functional_call", "_reparametrize_module")
+    expect(torch.nn.utils.stateless, names.FUNCTIONAL_CALL, names.SWAP_WEIGHTS)
     patch.on_undo(propagation_hooks.use())  # an optimiser's inner loop may make a call in every step
-    patch.redirect(torch.nn.utils.stateless, "_functional_call", unless_compiling(_alone))
+    patch.redirect(torch.nn.utils.stateless, names.FUNCTIONAL_CALL, unless_compiling(_alone))
 
 
 def _alone(stock: Function) -> Function:

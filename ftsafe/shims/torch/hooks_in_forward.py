@@ -12,10 +12,10 @@ from ftsafe._errors import ShimError
 from ftsafe._patching.patch import Function, Patch, python_function
 from ftsafe._patching.redirect import unredirected
 from ftsafe._patching.source import SourceUnusable, compile_like, verified_tree
+from ftsafe._torch import names
 from ftsafe._torch.eager import never_compiled
 from ftsafe.shims.torch._hook_lock import hook_lock, with_hook_lock
 
-_WALKERS = ("_call_impl", "_get_backward_hooks", "_get_backward_pre_hooks")
 _KINDS = ("forward_hook", "forward_pre_hook", "backward_hook", "full_backward_hook", "full_backward_pre_hook")
 _SNAPSHOT = "_ftsafe_snapshot"
 
@@ -23,7 +23,7 @@ _SNAPSHOT = "_ftsafe_snapshot"
 def apply(torch: ModuleType, patch: Patch) -> None:
     module = torch.nn.modules.module
     vars(module)[_SNAPSHOT] = _snapshot  # it stays: a forward may be running the recompiled code at undo
-    for name in _WALKERS:
+    for name in names.HOOK_WALKERS:
         _take_snapshots_in(patch, unredirected(python_function(module.Module, name)))
     for kind in _KINDS:
         patch.wrap(module.Module, f"register_{kind}", with_hook_lock)

@@ -4,6 +4,7 @@ from types import ModuleType
 
 from ftsafe._errors import NotNeeded
 from ftsafe._patching.patch import Patch
+from ftsafe._torch import names
 from ftsafe._torch.eager import unless_compiling
 from ftsafe.shims.torch._tracing_lock import tracing_alone
 
@@ -14,4 +15,4 @@ def apply(torch: ModuleType, patch: Patch) -> None:
     patch.redirect(torch.jit, "trace", unless_compiling(tracing_alone))
     patch.redirect(torch.jit, "trace_module", unless_compiling(tracing_alone))
     # Not `script` itself, which resolves names in its caller's frame.
-    patch.redirect(torch.jit._recursive, "create_script_module", tracing_alone)
+    patch.redirect(names.find(names.SCRIPTING), "create_script_module", tracing_alone)

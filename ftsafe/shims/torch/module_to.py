@@ -8,12 +8,13 @@ from typing import Any
 
 from ftsafe._patching.patch import Function, Patch, expect
 from ftsafe._sync.object_locks import locked
+from ftsafe._torch import names
 from ftsafe._torch.eager import unless_compiling
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:
-    expect(torch.nn.Module, "_apply", "_parameters", "children")
-    patch.wrap(torch.nn.Module, "_apply", unless_compiling(_alone))
+    expect(torch.nn.Module, names.CONVERT, names.PARAMETERS, "children")
+    patch.wrap(torch.nn.Module, names.CONVERT, unless_compiling(_alone))
 
 
 def _alone(stock: Function) -> Function:

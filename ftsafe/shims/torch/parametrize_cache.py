@@ -12,6 +12,7 @@ from typing import Any
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._patching.patch import Function, Patch, expect, expect_parameters
 from ftsafe._sync.request import WhileInUse, lookup
+from ftsafe._torch import names
 from ftsafe._torch.eager import unless_compiling
 
 _KEY = "parametrization cache"
@@ -46,18 +47,23 @@ class _RequestAwareGlobals(WhileInUse):
         self._namespace = vars(module)
 
     def put_in_place(self) -> None:
-        self._namespace["_cache"] = self._namespace["_cache_enabled"] = _RequestsCache(
-            self._namespace["_cache_enabled"]
+        self._namespace[names.PARAMETRIZE_CACHE] = self._namespace[names.PARAMETRIZE_DEPTH] = _RequestsCache(
+            self._namespace[names.PARAMETRIZE_DEPTH]
         )
 
     def take_away(self) -> None:
-        self._namespace.update(_cache_enabled=self._namespace["_cache_enabled"].stock_blocks, _cache={})
+        self._namespace.update(
+            {
+                names.PARAMETRIZE_DEPTH: self._namespace[names.PARAMETRIZE_DEPTH].stock_blocks,
+                names.PARAMETRIZE_CACHE: {},
+            }
+        )
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    expect(module, "cached", "_cache", "_cache_enabled")
+    expect(module, "cached", names.PARAMETRIZE_CACHE, names.PARAMETRIZE_DEPTH)
     expect_parameters(module, "cached")
-    expect(module, "_inject_property", "_cache", "_cache_enabled", "get")
+    expect(module, names.PARAMETRIZE_READER, names.PARAMETRIZE_CACHE, names.PARAMETRIZE_DEPTH, "get")
     request_aware_globals = _RequestAwareGlobals(module)
 
     def per_request(stock: Function) -> Function:

@@ -13,8 +13,9 @@ from ftsafe._patching.block_classes import Block, redirect_block_class
 from ftsafe._patching.patch import Function, Patch, expect, expect_parameters
 from ftsafe._sync import request
 from ftsafe._sync.object_locks import locked
+from ftsafe._torch import names
 
-_SET = "_marked_safe_globals_set"
+_SET = names.SAFE_GLOBALS
 
 
 class _Allowed:
@@ -28,10 +29,11 @@ class _Allowed:
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:
-    unpickler = torch._weights_only_unpickler
-    expect(unpickler, "_get_user_allowed_globals", _SET)
-    expect_parameters(unpickler._safe_globals, "__init__", "self", "safe_globals")
-    expect(unpickler._safe_globals, "__enter__", "_add_safe_globals", "safe_globals")
+    unpickler = names.find(names.UNPICKLER)
+    block_class = getattr(unpickler, names.SAFE_GLOBALS_BLOCK)
+    expect(unpickler, names.READ_SAFE_GLOBALS, _SET)
+    expect_parameters(block_class, "__init__", "self", "safe_globals")
+    expect(block_class, "__enter__", names.ADD_SAFE_GLOBALS, "safe_globals")
 
     @contextmanager
     def for_this_request(instance: Any, stock: Block) -> Iterator[None]:
@@ -54,9 +56,9 @@ def apply(torch: ModuleType, patch: Patch) -> None:
 
         return clear
 
-    redirect_block_class(patch, unpickler._safe_globals, for_this_request)
-    patch.redirect(unpickler, "_clear_safe_globals", clearing_blocks_too)
-    for name in ("_add_safe_globals", "_remove_safe_globals", "_clear_safe_globals"):
+    redirect_block_class(patch, block_class, for_this_request)
+    patch.redirect(unpickler, names.CLEAR_SAFE_GLOBALS, clearing_blocks_too)
+    for name in (names.ADD_SAFE_GLOBALS, names.REMOVE_SAFE_GLOBALS, names.CLEAR_SAFE_GLOBALS):
         patch.redirect(unpickler, name, alone)
 
 
