@@ -28,7 +28,7 @@ def drain(interceptors: list[Interceptor], claim: Claim) -> None:
         modules = [module for each in interceptors if (module := each.module()) is not None]
         lock, own = Lock(claim.lock.name), _own_calls(modules)
         earlier, waiter = lock.hold(EXCLUSIVE, "a call that began earlier"), lock.hold(EXCLUSIVE, claim.what)
-        earlier.never_stalls = claim.is_explicit  # its thread is not known, so it would always look parked
+        earlier.thread, earlier.never_stalls = None, claim.is_explicit  # with no thread it would always look parked
         lock.holders[earlier] = True
         waiter.timeout, waiter.deadline = claim.timeout, claim.deadline
         calls: list[ref[MethodType]] = []
