@@ -15,20 +15,23 @@ import torch
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._patching.patch import out_of_sight
 from ftsafe._sync.request import WhileInUse, lookup
+from ftsafe._torch.rng_devices import DeviceGenerators
 from ftsafe._torch.rng_kernels import GENERATOR, PROCESS_GENERATOR, drawing_privately
 
 
 @contextmanager
 def rng(seed: int) -> Iterator[Any]:
-    """Draw torch's CPU random numbers, until the block ends, as if alone after `torch.manual_seed(seed)`.
+    """Draw torch's random numbers on the CPU and CUDA, until the block ends, as if alone after `manual_seed(seed)`.
 
     Other threads' streams are untouched, also by `manual_seed` and `fork_rng` inside the block. Gives the private
-    `torch.Generator`. CUDA's generators, and Python's and numpy's, stay process-wide.
+    CPU `torch.Generator`. Other devices' generators, and Python's and numpy's, stay process-wide.
     """
-    generator = torch.Generator(device="cpu").manual_seed(_whole_number(seed))
+    seed = _whole_number(seed)
+    generator = torch.Generator(device="cpu").manual_seed(seed)
     _make_default_generator_thread_aware()
     with Overrides({GENERATOR: generator}, in_other_threads=drawing_privately) as scope, drawing_privately():
         scope.override(torch.random, "default_generator", generator)
+        DeviceGenerators(seed).put_in_place(scope)
         yield generator
 
 

@@ -2,10 +2,9 @@
 
 They sit on a dispatch key that torch leaves unused and that only threads inside `rng` include, so they cost nothing
 elsewhere. Every other op falls through that key in C++. Ops without a generator argument, such as `rand` and
-`dropout`, reach one that has it through the dispatcher.
+`dropout`, reach one that has it through the dispatcher, but for a GPU's fused dropout and attention.
 """
 
-import warnings
 from _thread import get_ident
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,10 +14,14 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ftsafe._errors import FtsafeWarning
+from ftsafe._errors import warn
 from ftsafe._sync.object_locks import locked
 from ftsafe._sync.request import lookup
+from ftsafe._torch.cuda import cuda_like, device_of_op
 from ftsafe._torch.eager import never_compiled
+from ftsafe._torch.random_ops import PRIVATE_KEY, PRIVATE_KEY_NAME, RandomOp, random_ops
+from ftsafe._torch.rng_devices import DEVICE_GENERATORS, shared_generator
+from ftsafe._torch.rng_shared import lent
 
 GENERATOR = "private generator"
 PROCESS_GENERATOR = torch._C.default_generator
@@ -49,63 +52,42 @@ def _register() -> None:
             return
         aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
         everything.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
-        for operator, make_kernel in _random_operators():
-            aten.impl(operator, make_kernel(operator), _KEY_NAME, with_keyset=True)
+        for op in random_ops():
+            aten.impl(
+                op.operator, (_kernel if op.generator else _kernel_without_generator)(op), _KEY_NAME, with_keyset=True
+            )
+            if op.draws_itself and not op.generator:
+                aten.impl(op.operator, _device_kernel(op), PRIVATE_KEY_NAME, with_keyset=True)
         _libraries.extend([aten, everything])
 
 
-def _random_operators() -> Iterator[tuple[Any, Callable[[Any], Callable[..., Any]]]]:
-    for qualified in torch._C._dispatch_get_all_op_names():
-        namespace, _, rest = qualified.partition("::")
-        if namespace != "aten":
-            continue
-        name, _, overload = rest.partition(".")
-        is_random = torch.Tag.nondeterministic_seeded in torch._C._get_operation_overload(f"aten::{name}", overload)[2]
-        if "Generator" in str(torch._C._get_schema(f"aten::{name}", overload)):
-            yield _operator(name, overload), _kernel
-        elif is_random and not torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "CompositeImplicitAutograd"):
-            yield _operator(name, overload), _kernel_without_generator
-
-
-def _operator(name: str, overload: str) -> Any:
-    return getattr(getattr(torch.ops.aten, name), overload or "default")
-
-
-def _kernel(operator: Any) -> Callable[..., Any]:
-    position, parameter = next(
-        (position, argument)
-        for position, argument in enumerate(operator._schema.arguments)
-        if "Generator" in str(argument.type)
-    )
-    name, is_keyword, redispatch = parameter.name, parameter.kwarg_only, operator._handle.redispatch_boxed
-    defaults = [argument.default_value for argument in operator._schema.arguments[:position]]
-
+def _kernel(op: RandomOp) -> Callable[..., Any]:
     @never_compiled
     def draw(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        given = kwargs.get(name) if is_keyword or len(args) <= position else args[position]
-        private = lookup(GENERATOR)
-        # `random_split` and others pass the process's generator by name.
-        is_default = given is None or given._cdata == PROCESS_GENERATOR._cdata
-        if private is not None and is_default and _draws_on_cpu(args, kwargs):
-            if is_keyword:
-                kwargs[name] = private
-            else:  # torch leaves out trailing arguments that have their default
-                args = (*args[:position], *defaults[len(args) :], private, *args[position + 1 :])
-        return redispatch(keyset.remove(_KEY), *args, **kwargs)
+        # A tracer must record the op as the program wrote it, not with this block's generator built in.
+        if lookup(GENERATOR) is not None and not (torch._C._len_torch_dispatch_stack() and _is_tracing()):
+            private = _private_generator(op, device_of_op(args, kwargs), args, kwargs)
+            if private is not None:
+                args, kwargs = op.given(private, args, kwargs)
+        return op.redispatch(keyset.remove(_KEY), *args, **kwargs)
 
     return draw
 
 
-def _kernel_without_generator(operator: Any) -> Callable[..., Any]:
+def _kernel_without_generator(op: RandomOp) -> Callable[..., Any]:
     """A dispatch mode runs an op with our key shut off, so the draws inside it would escape.
 
     Selective checkpointing has such a mode, and so has the first call of a compiled function.
     """
-    redispatch = operator._handle.redispatch_boxed
+    redispatch = op.redispatch
 
     @never_compiled
     def draw(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch._C._len_torch_dispatch_stack() or _is_tracing():
+        if not torch._C._len_torch_dispatch_stack():
+            if _needs_device_kernel(op, args, kwargs):
+                keyset = keyset.add(PRIVATE_KEY)
+            return redispatch(keyset.remove(_KEY), *args, **kwargs)
+        if _is_tracing():
             return redispatch(keyset.remove(_KEY), *args, **kwargs)
         with _disable_current_modes() as modes, _KeyBackOn():
             for mode in reversed(modes):
@@ -117,6 +99,60 @@ def _kernel_without_generator(operator: Any) -> Callable[..., Any]:
                     torch._C._pop_torch_dispatch_stack(None)
 
     return draw
+
+
+def _needs_device_kernel(op: RandomOp, args: Any, kwargs: dict[str, Any]) -> bool:
+    if not (op.draws_itself or op.keeps_dropout_state) or lookup(GENERATOR) is None or not op.draws(args, kwargs):
+        return False
+    if op.keeps_dropout_state:
+        _warn_once("cuDNN's RNN dropout has one stream for all threads. Put nn.Dropout between one-layer RNNs")
+        return False
+    device = device_of_op(args, kwargs)
+    return device.type != "cpu" and _private_generator(op, device, args, kwargs) is not None
+
+
+def _device_kernel(op: RandomOp) -> Callable[..., Any]:
+    """For a GPU kernel that goes straight to the default generator. Autograd has recorded the op as it was called."""
+    is_dropout = op.operator is torch.ops.aten.native_dropout.default
+    fused_dropout = torch.ops.aten._fused_dropout.default._handle.redispatch_boxed
+
+    @never_compiled
+    def draw(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        keyset, device = keyset.remove(PRIVATE_KEY), device_of_op(args, kwargs)
+        if (private := _private_generator(op, device, args, kwargs)) is None:  # another thread closed the block
+            return op.redispatch(keyset, *args, **kwargs)
+        if not is_dropout:
+            backend = cuda_like(device.type)
+            with lent(backend, shared_generator(backend, device.index), private):
+                return op.redispatch(keyset, *args, **kwargs)
+        tensor, p = args[:2]
+        if p == 1:  # draws nothing
+            return op.redispatch(keyset, *args, **kwargs)
+        output, mask = fused_dropout(keyset, tensor, 1 - p, private)  # the same kernel, with a mask of bytes
+        with torch._C.DisableTorchFunction():
+            return output, mask.view(torch.bool)
+
+    return draw
+
+
+def _private_generator(op: RandomOp, device: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return the block's generator for a call that would use the default one, or None."""
+    if device is None or device.type == "cpu":
+        return lookup(GENERATOR) if op.uses(PROCESS_GENERATOR, args, kwargs) else None
+    backend, block = cuda_like(device.type), lookup(DEVICE_GENERATORS)
+    if backend is None:
+        if device.type != "meta" and op.uses(PROCESS_GENERATOR, args, kwargs):
+            _warn_once(f"this draw on {device.type} uses the generator that all threads share. Pass it one of its own")
+        return None
+    if block is None or not backend.is_initialized():  # a factory starts CUDA, and then comes back with a tensor
+        return None
+    index = backend.current_device() if device.index is None else device.index
+    if index >= len(backend.default_generators) or not op.uses(shared_generator(backend, index), args, kwargs):
+        return None
+    if (generators := block.of(device.type)) is None:
+        _warn_once("a CUDA graph draws from the generator that all threads share. Draw outside it, and pass that in")
+        return None
+    return generators[index]
 
 
 class _KeyBackOn(TorchDispatchMode):
@@ -139,21 +175,6 @@ def _is_tracing() -> bool:
     return any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
 
 
-def _draws_on_cpu(args: Any, kwargs: dict[str, Any]) -> bool:
-    # A tracer must record the op as the program wrote it, not with this block's generator built in.
-    if torch._C._len_torch_dispatch_stack() and _is_tracing():
-        return False
-    with torch._C.DisableTorchFunction():
-        tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
-        device = kwargs.get("device") or next((tensor.device for tensor in tensors), None)
-    if device is None or device.type == "cpu":
-        return True
-    if device.type != "meta":
-        _warn_once(device.type)
-    return False
-
-
 @cache
-def _warn_once(device_type: str) -> None:
-    message = f"ftsafe.rng covers the CPU only: this draw on {device_type} uses the generator that all threads share"
-    warnings.warn(message, FtsafeWarning, stacklevel=4)
+def _warn_once(problem: str) -> None:
+    warn(f"ftsafe.rng does not cover this: {problem}.")

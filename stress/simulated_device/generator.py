@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -14,6 +15,7 @@ from ftsafe.stress.simulated_device.queues import DEVICES, Queue
 from ftsafe.stress.simulated_device.streams import is_current_stream_capturing
 
 _lock = threading.Lock()
+_by_address: "WeakValueDictionary[int, Generator]" = WeakValueDictionary()
 
 
 @dataclass
@@ -58,6 +60,7 @@ class Generator(torch.Generator):
     def _of(cls, state: State) -> Self:
         generator: Self = super().__new__(cls)
         generator.state = state
+        _by_address[generator._cdata] = generator
         return generator
 
     def manual_seed(self, seed: int) -> Self:
@@ -86,6 +89,13 @@ class Generator(torch.Generator):
 
 DEFAULTS = tuple(Generator() for _ in range(DEVICES))
 """What the kernels draw from. As on CUDA, rebinding `torch.sim.default_generators` does not change that."""
+
+
+def recognised(given: Any) -> Generator:
+    """The dispatcher gives a kernel a plain `torch.Generator` in the place of ours."""
+    if (generator := _by_address.get(given._cdata)) is None:
+        raise RuntimeError("Expected a 'sim' device type for generator but found 'cpu'")
+    return generator
 
 
 def _host_generator(seed: int, offset: int) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ftsafe.stress.simulated_device import backend
-from ftsafe.stress.simulated_device.generator import DEFAULTS, Generator
+from ftsafe.stress.simulated_device.generator import DEFAULTS, recognised
 from ftsafe.stress.simulated_device.memory import block_of, is_on_device, on_device, on_host
 from ftsafe.stress.simulated_device.queues import QUEUES, Queue, this_thread
 from ftsafe.stress.simulated_device.streams import index_of
@@ -158,10 +158,9 @@ def _defer(function: Callable[..., Any], named: dict[str, Any], written: list[st
 
 
 def _drawing(function: Callable[..., Any], name: str, given: Any, queue: Queue) -> Callable[..., Any]:
-    if given is not None and not isinstance(given, Generator):
-        raise RuntimeError("Expected a 'sim' device type for generator but found 'cpu'")
+    generator = DEFAULTS[queue.device] if given is None else recognised(given)
     backend.during_draw()
-    host_generator = (given or DEFAULTS[queue.device]).state.reserve(queue)
+    host_generator = generator.state.reserve(queue)
     return lambda **named: function(**named, **{name: host_generator()})
 
 

@@ -1,32 +1,12 @@
 """The simulated device has the faults that a GPU has. Without ftsafe."""
 
 import threading
-from contextlib import contextmanager
 
 import pytest
 import torch
 
-from ftsafe.stress import simulated_device
+from simulated import DEVICE, ones, sim, stalled
 from support import LIMIT, elsewhere, spawn
-
-DEVICE = simulated_device.set_up(devices=2)
-sim = torch.sim
-
-
-@contextmanager
-def stalled(stream):
-    go = threading.Event()
-    with sim.stream(stream):
-        sim.enqueue(lambda: go.wait(LIMIT))
-    try:
-        yield
-    finally:
-        go.set()
-        sim.synchronize()
-
-
-def ones():
-    return torch.ones(4, device=DEVICE)
 
 
 def test_work_waits_for_its_own_stream_and_for_events_only():
@@ -40,6 +20,7 @@ def test_work_waits_for_its_own_stream_and_for_events_only():
             later = data + 1
         assert data.tolist() == [1] * 4 and total.item() == 0
         assert not done.query() and not follower.query()
+    follower.synchronize()
     assert done.query() and total.item() == 12 and later.tolist() == [4] * 4
 
 
