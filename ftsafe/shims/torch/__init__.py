@@ -10,6 +10,16 @@ SHIMS: tuple[Shim, ...] = (
         "https://github.com/pytorch/pytorch/issues/196257",
     ),
     Shim(
+        "torch.graph_capture",
+        ("torch",),
+        "A CUDA graph capture makes other threads' GPU calls raise, and they spoil the capture.",
+    ),
+    Shim(
+        "torch.graph_trees",
+        ("torch._inductor.cudagraph_trees",),
+        "Threads that call a function compiled with mode='reduce-overhead' get each other's values.",
+    ),
+    Shim(
         "torch.cuda_linalg",
         ("torch",),
         "Threads that make the first CUDA linalg call together get 'lazy wrapper should be called at most once'.",
