@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import torch
 
 from ftsafe._sizes import parse_count, parse_size
+from ftsafe._torch.cuda import plug_in_type
 
 if TYPE_CHECKING:
     from ftsafe.pool.task import Task
@@ -36,6 +37,7 @@ class Lane:
 
     def __init__(self, devices: "tuple[Device, ...]") -> None:
         self.devices = devices
+        self.accelerators = [device.torch_device for device in devices if device.backend is not None]
         self.only = devices[0] if len(devices) == 1 else None
         self.tasks: deque[Task] = deque()
         for device in devices:
@@ -70,7 +72,7 @@ class Device:
             self.backend.set_device(self.torch_device.index)
 
     def synchronize(self) -> None:
-        """Wait for the whole device rather than one stream, since a task may copy on streams of its own."""
+        """For a device on which workers have no streams."""
         if hasattr(self.backend, "synchronize"):
             self.make_current()  # the task may have switched
             self.backend.synchronize()
@@ -90,7 +92,7 @@ class Device:
 
 def discover() -> list[str]:
     names = ["cpu"]
-    for device_type in dict.fromkeys(["cuda", "xpu", "mps", torch._C._get_privateuse1_backend_name()]):
+    for device_type in dict.fromkeys(["cuda", "xpu", "mps", plug_in_type()]):
         backend: Any = getattr(torch, device_type, None)
         if hasattr(backend, "is_available") and backend.is_available():
             count = backend.device_count() if hasattr(backend, "device_count") else 1

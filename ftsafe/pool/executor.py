@@ -10,7 +10,6 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from ftsafe._devices.oom import in_flight_counters
 from ftsafe._overrides.propagation import inherited
@@ -19,6 +18,7 @@ from ftsafe.pool.devices import Device, DeviceStats, Lane, byte_limits, matching
 from ftsafe.pool.janitor import Janitor
 from ftsafe.pool.modes import current_modes
 from ftsafe.pool.scheduler import Scheduler
+from ftsafe.pool.streams import origins_of, tensors_in
 from ftsafe.pool.task import NAP, Task, refuse_own_worker, this_thread
 from ftsafe.pool.worker import Worker
 
@@ -36,8 +36,8 @@ class DevicePool(Executor):
     `empty_cache_every` empties an accelerator's cache after that many tasks.
     `warmup(device)` runs once on each worker before the constructor returns.
 
-    A task runs under its submitter's grad, inference and autocast modes and ftsafe scopes, and its future completes
-    once its device has finished the work.
+    A task runs under its submitter's grad, inference and autocast modes and ftsafe scopes. On CUDA it runs on its
+    worker's own stream, after what the submitter has queued. Its future completes once the device has done its work.
     """
 
     def __init__(
@@ -76,10 +76,7 @@ class DevicePool(Executor):
         self, fn: Callable[Parameters, Result], /, *args: Parameters.args, **kwargs: Parameters.kwargs
     ) -> Future[Result]:
         """Run `fn` on the first free worker of any device."""
-        nbytes = _bytes_in(args, kwargs) if self._has_budget else 0
-        task = Task(self._scheduler, self._any_lane, nbytes, (fn, args, kwargs, current_modes(), inherited(), None))
-        self._scheduler.submit(task)
-        return task
+        return self._submit(self._any_lane, None, None, fn, args, kwargs)
 
     def on(self, device: Any = None, *, nbytes: int | str | None = None, after: Any = None) -> Executor:
         """Return an Executor whose tasks run on `device`: one device, any of a type, or any at all for None.
@@ -127,6 +124,17 @@ class DevicePool(Executor):
     def __repr__(self) -> str:
         return f"DevicePool(workers={ {name: len(device.workers) for name, device in self._devices.items()} })"
 
+    def _submit(
+        self, lane: Lane, nbytes: int | None, after: Any, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Task:
+        if nbytes is None:
+            nbytes = _bytes_in(args, kwargs) if self._has_budget else 0
+        task = Task(self._scheduler, lane, nbytes, (fn, args, kwargs, current_modes(), inherited(), after))
+        if not self._scheduler.is_closed:  # a broken device would raise its own error, not the pool's
+            task.origins = origins_of(lane.accelerators, (args, kwargs))
+        self._scheduler.submit(task)
+        return task
+
     def _lane(self, device: Any) -> Lane:
         lane = self._lanes.get(device) if isinstance(device, str | torch.device | None) else None
         if lane is None:
@@ -135,11 +143,12 @@ class DevicePool(Executor):
         return lane
 
     def _start_workers(self, counts: dict[str, int], warmup: Callable[[Any], object] | None) -> None:
+        origins = origins_of(self._any_lane.accelerators, ()) if warmup else []
         for name, device in self._devices.items():
             intra_op_threads = max(torch.get_num_threads() // counts[name], 1) if name == "cpu" else None
             for _ in range(counts[name]):
                 device.workers.append(worker := Worker(self._scheduler, device, self._janitor))
-                worker.start(intra_op_threads, warmup)
+                worker.start(intra_op_threads, warmup, origins)
         for device in self._devices.values():
             for worker in device.workers:
                 worker.ready.result()
@@ -157,12 +166,7 @@ class _Placement(Executor):
     def submit(
         self, fn: Callable[Parameters, Result], /, *args: Parameters.args, **kwargs: Parameters.kwargs
     ) -> Future[Result]:
-        scheduler, nbytes = self._pool._scheduler, self._nbytes
-        if nbytes is None:
-            nbytes = _bytes_in(args, kwargs) if self._pool._has_budget else 0
-        task = Task(scheduler, self._lane, nbytes, (fn, args, kwargs, current_modes(), inherited(), self._after))
-        scheduler.submit(task)
-        return task
+        return self._pool._submit(self._lane, self._nbytes, self._after, fn, args, kwargs)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         if cancel_futures:
@@ -188,11 +192,7 @@ in_flight_counters.append(_bytes_in_flight)
 
 
 def _bytes_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    leaves: list[Any] = []
-    for argument in (*args, *kwargs.values()):
-        leaves += tree_leaves(argument) if isinstance(argument, list | tuple | dict) else [argument]
-    tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in((args, kwargs)))
 
 
 def _live_schedulers() -> list[Scheduler]:

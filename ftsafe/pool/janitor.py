@@ -1,7 +1,7 @@
 """Empties the device cache every so many tasks.
 
 It has no thread. The worker whose task makes a pass due does it, between tasks and through the device gate. If
-copies keep the gate busy the pass is skipped, and tried again after the next task.
+copies keep the gate busy, or a graph is being captured, the pass is skipped and tried again after the next task.
 """
 
 from _thread import RLock, allocate_lock
@@ -10,7 +10,13 @@ from contextlib import contextmanager
 
 from ftsafe._devices import copy_gate
 from ftsafe._process.fork import ForkAware
+from ftsafe._torch import captures
 from ftsafe.pool.scheduler import Scheduler
+
+
+def is_from_a_capture(error: Exception) -> bool:
+    """A call that a graph capture forbids fails that capture, and leaves the device usable."""
+    return isinstance(error, RuntimeError) and "captur" in str(error).partition("\n")[0]
 
 
 class Janitor(ForkAware):
@@ -25,7 +31,7 @@ class Janitor(ForkAware):
         self._pauses: set[object] = set()
         self._counting = allocate_lock()
         self._passing = RLock()
-        for device_type in self._tasks_since_pass:
+        for device_type in self._tasks_since_pass.keys() - {"cuda"}:  # CUDA's is needed only once two GPUs are in use
             copy_gate.gate_copies(device_type)
 
     def task_ended(self, device_type: str) -> None:
@@ -57,13 +63,15 @@ class Janitor(ForkAware):
         try:
             tasks = self._tasks_since_pass[device_type]
             may_pass = tasks >= self._every and not self._pauses and not self._scheduler.fault
-            if may_pass and copy_gate.try_empty_cache(device_type):
+            if may_pass and not captures.is_underway(device_type) and copy_gate.try_empty_cache(device_type):
                 with self._counting:
                     self._tasks_since_pass[device_type] -= tasks
                 for device in devices:
                     device.cache_passes += 1
             return
         except Exception as error:
+            if is_from_a_capture(error):
+                return
             cause = error
         finally:
             self._passing.release()

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ftsafe._process.fork import LeafLock
+from ftsafe._torch.cuda import plug_in_type
+from ftsafe._torch.thread_modes import is_any_autocast_enabled
 
 
 class SpecialModes(NamedTuple):
@@ -22,7 +24,6 @@ Modes = bool | SpecialModes
 
 _AUTOCAST_TYPES = ("cpu", "cuda", "xpu", "mps")
 _has_mps: bool = torch.backends.mps.is_built()
-_is_any_autocast_enabled = torch._C._is_any_autocast_enabled  # leaves out mps
 _is_inference_mode_enabled = torch.is_inference_mode_enabled
 _is_grad_enabled = torch.is_grad_enabled
 _default_threads_lock = LeafLock()
@@ -30,8 +31,8 @@ _default_threads_lock = LeafLock()
 
 def current_modes() -> Modes:
     grad: bool = _is_grad_enabled()
-    if _is_inference_mode_enabled() or _is_any_autocast_enabled() or (_has_mps and torch.is_autocast_enabled("mps")):
-        types = filter(torch.is_autocast_enabled, (*_AUTOCAST_TYPES, torch._C._get_privateuse1_backend_name()))
+    if _is_inference_mode_enabled() or is_any_autocast_enabled() or (_has_mps and torch.is_autocast_enabled("mps")):
+        types = filter(torch.is_autocast_enabled, (*_AUTOCAST_TYPES, plug_in_type()))
         dtypes = {device_type: torch.get_autocast_dtype(device_type) for device_type in types}
         return SpecialModes(grad, _is_inference_mode_enabled(), dtypes, torch.is_autocast_cache_enabled())
     return grad

@@ -8,12 +8,18 @@ A task leaves PENDING under the scheduler's mutex, and reaches its final state u
 import sysconfig
 import time
 from _thread import RLock
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED, PENDING
+from contextlib import nullcontext
 from queue import Empty, SimpleQueue
 from threading import local
 from typing import TYPE_CHECKING, Any
+
+from ftsafe._overrides.propagation import _WORK, _Work
+from ftsafe._sync import request
+from ftsafe._sync.waits import waiting_for
+from ftsafe.pool.streams import Origin, hand_over, tensors_in
 
 if TYPE_CHECKING:
     from ftsafe._sync.request import Block
@@ -76,6 +82,9 @@ class _Waiters(list[Any]):
 class Task(Future[Any]):
     _condition: Any
     _waiters: _Waiters
+    origins: Sequence[Origin] = ()
+    result_device: Any = None
+    """Set if a worker's stream may have allocated some of the result's tensors."""
 
     def __init__(self, scheduler: "Scheduler", lane: "Lane", nbytes: int, call: "Call") -> None:
         self._condition = RLock()
@@ -90,11 +99,15 @@ class Task(Future[Any]):
         self.call: Call | None = call
         self.charged_to: Device | None = None
         self.number = 0
+        self.work = _Work()
+        setattr(self, _WORK, self.work)  # where `wait` and `as_completed` find it for the wait-for graph
 
     def result(self, timeout: float | None = None) -> Any:
         if self._state is not FINISHED:
             self._sleep(timeout)
         if self._state is FINISHED and self._exception is None:
+            if self.result_device is not None:
+                hand_over(tensors_in(self._result, modules=True), self.result_device)
             return self._result
         try:
             return super().result()
@@ -117,7 +130,7 @@ class Task(Future[Any]):
         self.set_result(None)
 
     def end(self, state: str = FINISHED, result: Any = None, error: BaseException | None = None) -> None:
-        self.call = None
+        self.call, self.origins, self.work.thread = None, (), None
         with self._condition:
             self._result = result
             self._exception = error
@@ -150,11 +163,13 @@ class Task(Future[Any]):
         deadline = None if timeout is None else time.monotonic() + timeout
         alarm = Alarm()
         self._alarms.append(alarm)  # needs no lock: `end` sets the state before it reads this list
-        while self._state not in _ENDED:
-            if deadline is None:
-                alarm.sleep(NAP)
-            elif (left := deadline - time.monotonic()) > 0:
-                alarm.sleep(min(left, NAP))
-            else:
-                self._alarms.remove(alarm)
-                raise TimeoutError
+        # Only one who holds a lock can be in the task's way, and the graph would double the cost of a round trip.
+        with waiting_for(self.work, timeout, raises=True) if request.current() else nullcontext():
+            while self._state not in _ENDED:
+                if deadline is None:
+                    alarm.sleep(NAP)
+                elif (left := deadline - time.monotonic()) > 0:
+                    alarm.sleep(min(left, NAP))
+                else:
+                    self._alarms.remove(alarm)
+                    raise TimeoutError

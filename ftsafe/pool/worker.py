@@ -1,20 +1,23 @@
 """A worker thread's life: settle on a device, warm up, then run tasks until the pool closes."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from concurrent.futures._base import FINISHED
 from typing import Any
 
-import torch
-
 from ftsafe._devices.oom import annotate
 from ftsafe._sync import request
+from ftsafe._torch.cuda import cuda_like
+from ftsafe._torch.thread_modes import set_grad_enabled
 from ftsafe.pool.devices import Device
-from ftsafe.pool.janitor import Janitor
+from ftsafe.pool.janitor import Janitor, is_from_a_capture
 from ftsafe.pool.modes import fix_intra_op_threads, under_modes
 from ftsafe.pool.scheduler import Scheduler, logger
+from ftsafe.pool.streams import Origin, WorkerStream, hand_over, tensors_in, wait_on_host
 from ftsafe.pool.task import IDLE_NAP, NAP, Alarm, Task, this_thread
+
+Warmup = Callable[[Any], object]
 
 # After one of these, every later call to the device fails until the process ends.
 _STICKY_ERRORS = (
@@ -25,7 +28,6 @@ _STICKY_ERRORS = (
     "unspecified launch failure",
     "uncorrectable ecc error",
 )
-_set_grad_enabled = torch._C._set_grad_enabled
 
 
 class Worker:
@@ -43,10 +45,12 @@ class Worker:
         self._janitor = janitor
         self._alarm = Alarm()
         self._ending: Task | None = None
+        self._stream: WorkerStream | None = None
 
-    def start(self, intra_op_threads: int | None, warmup: Callable[[Any], object] | None) -> None:
+    def start(self, intra_op_threads: int | None, warmup: Warmup | None, origins: Sequence[Origin]) -> None:
         # A daemon, so that the pool stays usable until the last other thread ends. An exit handler then drains it.
-        thread = threading.Thread(target=self._live, args=(intra_op_threads, warmup), name=self.name, daemon=True)
+        arguments = intra_op_threads, warmup, origins
+        thread = threading.Thread(target=self._live, args=arguments, name=self.name, daemon=True)
         with request.seeing(()):
             thread.start()
         self.thread = thread
@@ -60,15 +64,18 @@ class Worker:
             task.orphan(self._scheduler.broken())
         self.task, self.thread, self.is_busy = None, None, False
 
-    def _live(self, intra_op_threads: int | None, warmup: Callable[[Any], object] | None) -> None:
+    def _live(self, intra_op_threads: int | None, warmup: Warmup | None, origins: Sequence[Origin]) -> None:
         scheduler, device = self._scheduler, self.device
         this_thread.scheduler, this_thread.device = scheduler, device
         try:
             fix_intra_op_threads(intra_op_threads)
             device.make_current()
+            if (backend := cuda_like(device.type)) is not None:
+                self._stream = WorkerStream(backend, device.torch_device)
             if warmup is not None:
+                self._follow(origins)
                 warmup(device.torch_device)
-                device.synchronize()
+                self._wait_for_device()
         except BaseException as error:
             error.add_note(f"while starting the DevicePool worker {self.name}")
             self.ready.set_exception(error)
@@ -91,15 +98,23 @@ class Worker:
                 return
 
     def _run(self, task: Task) -> None:
-        result = error = None
+        assert task.call is not None
+        result = error = in_use = None
+        task.work.thread = threading.get_ident()
+        is_accelerator = self.device.backend is not None
         try:
+            if self._stream is not None:
+                # The device may read these after the function has returned, even if that has emptied a list of them.
+                in_use = task.call[:3], tensors_in(task.call[1:3])
             result = self._call(task)
         except BaseException as raised:
             error = raised
             _explain_if_out_of_memory(error)
-        is_accelerator = self.device.backend is not None
         if is_accelerator and (error := self._finish_device_work(error)) is not None:
             result = None
+        elif self._stream is not None:
+            self._hand_over(task, result, in_use)
+        del in_use
 
         # All of this first, so that whoever the future wakes sees it.
         if task.nbytes:
@@ -120,15 +135,36 @@ class Worker:
     def _call(self, task: Task) -> Any:
         assert task.call is not None
         function, args, kwargs, modes, scopes, after = task.call
-        task.call = None
+        task.call, origins = None, task.origins
         del task  # or the task's error would refer back to it, through this frame
+        if origins or self._stream:
+            self._follow(origins)
         if after is not None:
             self._wait_for(after)
         if scopes or (modes is not True and modes is not False):
             with under_modes(modes), request.seeing(scopes):
                 return function(*args, **kwargs)
-        _set_grad_enabled(modes)
+        set_grad_enabled(modes)
         return function(*args, **kwargs)
+
+    def _follow(self, origins: Sequence[Origin]) -> None:
+        wait_on_host(origins, but_for=self.device.torch_device)
+        if self._stream is not None:
+            self._stream.begin(origins)
+
+    def _hand_over(self, task: Task, result: object, arguments: object) -> None:
+        try:
+            results = tensors_in(result, modules=True)
+            hand_over(results + tensors_in(arguments), self.device.torch_device, task.origins)
+            task.result_device = self.device.torch_device if results else None
+        except Exception:  # the task's objects are anything at all, and its future must complete
+            logger.warning("could not find the tensors that a DevicePool task returned", exc_info=True)
+
+    def _wait_for_device(self) -> None:
+        if self._stream is None:
+            self.device.synchronize()
+        else:
+            self._stream.finish()
 
     def _wait_for(self, event: Any) -> None:
         if hasattr(event, "synchronize"):
@@ -144,9 +180,11 @@ class Worker:
         """Wait for the device, and return the error that the task's future should have."""
         if not _is_sticky(error):
             try:
-                self.device.synchronize()
+                self._wait_for_device()
                 return error
             except Exception as late:
+                if is_from_a_capture(late):
+                    return error or late
                 late.__context__ = late.__context__ or error
                 error = late
         assert error is not None

@@ -32,7 +32,7 @@ class Backend:
     def set_device(self, index):
         self.thread.index = index
 
-    def synchronize(self):
+    def synchronize(self, index=None):
         self.synchronizing += 1
         assert self.is_idle.wait(LIMIT)
         if self.error:

@@ -10,7 +10,9 @@ import torch
 
 import ftsafe
 from ftsafe._overrides.overrides import Overrides
+from ftsafe._overrides.propagation import HeldBlock
 from ftsafe._sync import request
+from ftsafe._sync.lock import EXCLUSIVE, Lock
 from support import LIMIT, spawn, wait_until
 
 pytestmark = pytest.mark.every_stack
@@ -129,8 +131,8 @@ def test_a_task_sees_its_submitters_scopes_but_not_its_locks_or_the_pool_makers(
     with Overrides({"maker": 1}):
         pool = make_pool()
         assert spawn(lambda: pool.submit(request.lookup, "maker").result()).result(LIMIT) is None
-    with Overrides({"scope": 1}), Overrides({"lock": 1}, is_lock=True):
-        assert list(pool.map(request.lookup, ["scope", "lock"])) == [1, None]
+    with Overrides({"scope": 1}) as scope, HeldBlock(Lock("the lock"), EXCLUSIVE, "the submitter"):
+        assert pool.submit(request.current).result(LIMIT) == (scope,)
 
 
 def test_a_task_waits_for_its_event(make_pool):
@@ -280,3 +282,17 @@ def test_bad_calls_are_named(make_pool):
     with pytest.raises(RuntimeError, match="after shutdown"):
         pool.submit(int)
     assert pool.stats()["cpu"].submitted == 0
+
+
+@pytest.mark.parametrize("wait", [lambda future: future.result(), lambda future: futures.wait([future])])
+def test_a_holder_that_waits_for_a_task_lends_it_the_lock(make_pool, monkeypatch, wait):
+    monkeypatch.setenv("FTSAFE_ON_STALL", "wait")
+    lock = Lock("the lock")
+
+    def task():
+        with lock.hold(EXCLUSIVE, "the task", timeout=LIMIT / 3):
+            return "done"
+
+    with HeldBlock(lock, EXCLUSIVE, "the submitter"):
+        wait(future := make_pool().submit(task))
+    assert future.result() == "done"
