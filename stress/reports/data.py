@@ -18,12 +18,14 @@ def render(run: Run) -> str:
         "selection": run.selection,
         "seconds": run.seconds,
         "counts": run.counts,
+        "fixes": run.fixes,
         "scenarios": [
             {
                 "name": result.scenario.name,
                 "hazard": result.scenario.hazard,
                 "shims": result.scenario.shims,
                 "verdict": result.verdict,
+                "fix": result.fix,
                 **{
                     side: {key: value for key, value in asdict(outcome).items() if key != "loaded"}
                     for side, outcome in result.sides.items()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ftsafe.stress.explorer.findings import Line, call_chain
-from ftsafe.stress.reports.text import device_label, explain, heading, printable, replay_command, totals
+from ftsafe.stress.reports.text import device_label, explain, fixes, heading, printable, replay_command, totals
 from ftsafe.stress.runner.results import Outcome, Result, Run
 
 _HEAD = """<!doctype html>
@@ -24,7 +24,8 @@ def render(run: Run) -> str:
     parts = [
         _HEAD,
         f"<style>\n{Path(__file__).with_suffix('.css').read_text(encoding='utf-8')}</style>",
-        f"<h1>ftsafe stress</h1><p class=totals>{_text(totals(run))}</p><p class=quiet>{_text(heading(run))}</p>",
+        f"<h1>ftsafe stress</h1><p class=totals>{_text(totals(run))}</p>",
+        *(f"<p class=quiet>{_text(line)}</p>" for line in (fixes(run), heading(run)) if line),
         f"<div class=wide><table class=results><thead><tr>{''.join(f'<th>{title}' for title in titles)}<tbody>",
         *(_row(number, result, devices) for number, result in enumerate(results)),
         "</table></div>",

@@ -26,7 +26,7 @@ def render(run: Run, *, verbose: bool = False, width: int | None = None) -> str:
                 if not (verbose or result.failed):  # a crash that ftsafe prevents
                     details = "\n".join(details.splitlines()[:_GLIMPSE])
                 lines += ["", f"{result.scenario.name}, {side}:", textwrap.indent(details, "  ")]
-    return printable("\n".join([*lines, "", totals(run)]))
+    return printable("\n".join([*lines, "", *filter(None, [fixes(run)]), totals(run)]))
 
 
 def heading(run: Run) -> str:
@@ -38,6 +38,16 @@ def heading(run: Run) -> str:
 def totals(run: Run) -> str:
     counts = ", ".join(f"{count} {verdict}" for verdict, count in run.counts.items() if count)
     return f"{counts or 'no scenarios'} in {run.seconds:.0f} s"
+
+
+def fixes(run: Run) -> str:
+    automatic, opt_in, simulated = run.fixes.values()
+    if not run.counts["fixed"]:
+        return ""
+    return (
+        f"Fixed: {automatic} by import ftsafe.auto, {opt_in} with a context manager or pool, "
+        f"{simulated} on the simulated device only"
+    )
 
 
 def device_label(result: Result) -> str:

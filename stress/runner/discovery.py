@@ -10,6 +10,7 @@ from pathlib import Path
 from ftsafe.stress.explorer.tokens import Token, fingerprint
 
 BUILT_IN = Path(__file__).resolve().parent.parent / "scenarios"
+_PACKAGE = "ftsafe.stress.scenarios"
 
 
 class BadScenario(ValueError):
@@ -29,6 +30,8 @@ class Scenario:
     is_fresh: bool
     """`FRESH = True`: it wants an interpreter in which no library has been imported."""
     uses_device: bool
+    needs_opt_in: bool
+    """No shim mends it: the program has to use one of ftsafe's context managers or classes."""
 
 
 def built_in_paths() -> dict[str, Path]:
@@ -64,7 +67,9 @@ def read(path: Path, name: str, is_built_in: bool) -> Scenario:
         raise BadScenario(f"cannot read {name}: {error.strerror}") from None
     except (SyntaxError, ValueError, RecursionError) as error:
         raise BadScenario(f"{name} does not parse: {error}") from None
-    shims = _constant(tree, "SHIMS", name, [name] if is_built_in else [])
+    declared = _constant(tree, "SHIMS", name, None)
+    shims = [name] * is_built_in if declared is None else declared
+    attributes = {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     if not isinstance(shims, list | tuple) or not all(isinstance(shim, str) for shim in shims):
         raise BadScenario(f"{name}: SHIMS must be a list of names")
     return Scenario(
@@ -75,10 +80,17 @@ def read(path: Path, name: str, is_built_in: bool) -> Scenario:
         imports=tuple(_imports(tree)),
         is_built_in=is_built_in,
         is_fresh=bool(_constant(tree, "FRESH", name, False)),
-        uses_device=any(
-            isinstance(node, ast.Attribute) and ast.unparse(node) == "trial.device" for node in ast.walk(tree)
-        ),
+        uses_device="trial.device" in attributes or any(_helper_uses_device(*each) for each in _imports(tree)),
+        needs_opt_in=not shims and (declared is not None or "trial.opt_in" in attributes),
     )
+
+
+def _helper_uses_device(module: str, name: str) -> bool:
+    if not module.startswith(_PACKAGE):
+        return False
+    path = BUILT_IN.joinpath(*module.removeprefix(_PACKAGE).split("."))
+    helper = (path / name if path.is_dir() else path).with_suffix(".py")
+    return helper.is_file() and b"trial.device" in helper.read_bytes()
 
 
 def _matching(typed: str, known: dict[str, Path]) -> list[str]:

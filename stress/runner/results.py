@@ -9,6 +9,8 @@ State = Literal["passed", "raced", "crashed", "hung", "skipped", "error"]
 Verdict = Literal["fixed", "not reproduced", "skipped", "still racing", "crashed", "hung", "error"]
 VERDICTS: tuple[Verdict, ...] = ("fixed", "not reproduced", "skipped", "still racing", "crashed", "hung", "error")
 FAILING = VERDICTS[3:]
+Fix = Literal["automatic", "opt-in", "simulated"]
+FIXES: tuple[Fix, ...] = ("automatic", "opt-in", "simulated")
 LIBRARIES = ("torch", "accelerate", "transformers", "peft", "diffusers")
 
 
@@ -94,6 +96,13 @@ class Result:
     def device(self) -> str:
         return self.ftsafe.device or self.stock.device
 
+    @property
+    def fix(self) -> Fix | None:
+        """What a verdict of "fixed" rests on. One on the simulated device says nothing about a real one."""
+        if self.verdict != "fixed":
+            return None
+        return "simulated" if self.device.startswith("sim") else "opt-in" if self.scenario.needs_opt_in else "automatic"
+
 
 @dataclass
 class Run:
@@ -108,6 +117,10 @@ class Run:
     @property
     def counts(self) -> dict[Verdict, int]:
         return {verdict: sum(result.verdict == verdict for result in self.results) for verdict in VERDICTS}
+
+    @property
+    def fixes(self) -> dict[Fix, int]:
+        return {fix: sum(result.fix == fix for result in self.results) for fix in FIXES}
 
     @property
     def gil(self) -> str:

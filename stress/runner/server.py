@@ -1,8 +1,11 @@
 """One side of a run: imports the libraries once, then forks a process for each scenario.
 
 It reads its work as one line of JSON and writes one line for each outcome. It never starts a thread or runs a
-tensor operation, so forking is safe. It stops, killing the scenario's whole process group, on SIGTERM or when
-its input closes, which happens however the runner dies.
+tensor operation, so forking is safe. CUDA does not survive a fork, and merely importing a library can start it, so
+the server hides the GPUs from itself, and a scenario that may want one gets a new interpreter.
+
+It stops, killing the scenario's whole process group, on SIGTERM or when its input closes, which happens however the
+runner dies.
 """
 
 import json
@@ -27,6 +30,8 @@ _BEHIND_TINY_MODELS = {
     "llama_config": ("transformers", "LlamaForCausalLM"),
     "tiny_unet": ("diffusers", "UNet2DModel"),
 }
+_ENVIRONMENT = dict(os.environ)
+"""As it was before the GPUs were hidden."""
 _GRACE = 5
 """Seconds that a process gets, past its time limit, to write its stacks."""
 
@@ -40,11 +45,15 @@ def serve() -> None:
 
     child.take_side(shimmed)
     can_fork = sys.platform == "linux"  # elsewhere, system libraries do not survive a fork without an exec
-    if can_fork:
-        _preload([scenario for scenario in scenarios if not scenario.is_fresh])
+    forked = [scenario for scenario in scenarios if can_fork and not scenario.is_fresh]
+    if any(module.partition(".")[0] in LIBRARIES for module, _ in _imports(forked)) and _has_gpu():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        forked = [scenario for scenario in forked if not _may_want_gpu(scenario, options)]
+    for module, name in _imports(forked):
+        with suppress(Exception):  # the scenario meets the same error, and reports it
+            __import__(module, fromlist=[name] if name else [])
     for scenario in scenarios:
-        # CUDA is unusable in a forked child if any import touched the driver.
-        fresh = scenario.is_fresh or not can_fork or (scenario.uses_device and _has_cuda())
+        fresh = scenario not in forked
         with tempfile.TemporaryDirectory(prefix="ftsafe-stress-", ignore_cleanup_errors=True) as name:
             started = time.monotonic()
             status = _supervise(scenario, shimmed, options, Path(name), fresh, replies.fileno())
@@ -54,7 +63,7 @@ def serve() -> None:
     os._exit(0)  # tearing the libraries down would take a second or two
 
 
-def _preload(scenarios: list[Scenario]) -> None:
+def _imports(scenarios: list[Scenario]) -> list[tuple[str, str]]:
     wanted: list[tuple[str, str]] = []
     for scenario in scenarios:
         for module, name in scenario.imports:
@@ -63,13 +72,25 @@ def _preload(scenarios: list[Scenario]) -> None:
             elif "ftsafe.stress.models" in (module, f"{module}.{name}"):
                 source = Path(scenario.path).read_bytes()
                 wanted += [found for helper, found in _BEHIND_TINY_MODELS.items() if helper.encode() in source]
-    for module, name in wanted:
-        with suppress(Exception):  # the scenario meets the same error, and reports it
-            __import__(module, fromlist=[name] if name else [])
+    return wanted
 
 
-def _has_cuda() -> bool:
-    return "torch" in sys.modules and sys.modules["torch"].cuda.device_count() > 0
+def _has_gpu() -> bool:
+    """Ask in a child, since the question itself can start CUDA."""
+    try:
+        import torch
+    except Exception:
+        return False
+    if not (pid := os.fork()):
+        try:
+            os._exit(int(torch.cuda.device_count() > 0))
+        finally:
+            os._exit(0)
+    return os.waitpid(pid, 0)[1] != 0
+
+
+def _may_want_gpu(scenario: Scenario, options: Options) -> bool:
+    return not scenario.is_built_in or (scenario.uses_device and options.device not in ("sim", "cpu"))
 
 
 def _supervise(
@@ -111,7 +132,7 @@ def _become(scenario: Scenario, shimmed: bool, options: Options, folder: Path, f
         os.dup2(output, 2)
         if fresh:
             work = json.dumps([asdict(scenario), shimmed, asdict(options), str(folder)])
-            os.execv(sys.executable, [sys.executable, "-P", "-m", child.__name__, work])
+            os.execve(sys.executable, [sys.executable, "-P", "-m", child.__name__, work], _ENVIRONMENT)
         child.run_and_exit(scenario, shimmed, options, folder)
     finally:
         os._exit(1)

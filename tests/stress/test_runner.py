@@ -136,6 +136,43 @@ def test_only_a_fresh_scenario_starts_without_the_libraries(tmp_path):
     assert "2 not reproduced" in stress("forked.py", "fresh.py", cwd=tmp_path).stdout
 
 
+def test_the_summary_counts_the_kinds_of_fix_apart(tmp_path):
+    bodies = {"automatic": "pass", "opt_in": "trial.opt_in(list, list)", "simulated": "trial.device_used = 'sim:0'"}
+    files = [write(tmp_path, name, f"{body}; {SCENARIOS['fixed']}") for name, body in bodies.items()]
+    done = stress(*files, write(tmp_path, "skips", SCENARIOS["skips"]), "--json", "run.json", cwd=tmp_path)
+    data = json.loads((tmp_path / "run.json").read_text())
+    assert [result["fix"] for result in data["scenarios"]] == ["automatic", "opt-in", "simulated", None]
+    assert data["fixes"] == {"automatic": 1, "opt-in": 1, "simulated": 1}
+    assert "1 by import ftsafe.auto, 1 with a context manager or pool, 1 on the simulated device" in done.stdout
+
+
+SEES_A_GPU = """
+import importlib, os, sys, torch
+
+visible = lambda: os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+torch.cuda.device_count = lambda: int(visible())
+
+
+def note_how_the_scenario_started(name, *rest, stock=importlib.import_module):
+    if not name.startswith("ftsafe.stress.scenarios."):
+        return stock(name, *rest)
+    is_forked = "ftsafe.stress.runner.server" in sys.orig_argv
+    with open(os.environ["LOG"], "a") as log:
+        log.write(f"{name.rpartition('.')[2]} {visible()} {is_forked}\\n")
+    os._exit(0)
+
+
+importlib.import_module = note_how_the_scenario_started
+"""
+
+
+def test_beside_a_gpu_a_forked_scenario_cannot_see_it_and_one_that_wants_it_is_not_forked(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SEES_A_GPU)
+    env = {"PYTHONPATH": str(tmp_path), "LOG": str(tmp_path / "log"), "CUDA_VISIBLE_DEVICES": None}
+    stress("torch.rng_seed", "torch.two_captures", cwd=tmp_path, env=env)
+    assert set((tmp_path / "log").read_text().splitlines()) == {"rng_seed False True", "two_captures True False"}
+
+
 def is_alive(pid):
     try:
         return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
