@@ -23,6 +23,7 @@ _HOMES = {
     "rng": "ftsafe._torch.rng",
     "accelerator_scope": "ftsafe.shims.accelerate._scope",
     "exclusive": "ftsafe._models.exclusive",
+    "shared": "ftsafe._models.exclusive",
     "takes_turns": "ftsafe._models.exclusive",
     "per_thread": "ftsafe._models.per_thread",
     "gc_paused": "ftsafe._process.garbage",
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from ftsafe._errors import FtsafeWarning as FtsafeWarning
     from ftsafe._errors import ShimError as ShimError
     from ftsafe._models.exclusive import exclusive as exclusive
+    from ftsafe._models.exclusive import shared as shared
     from ftsafe._models.exclusive import takes_turns as takes_turns
     from ftsafe._models.per_thread import per_thread as per_thread
     from ftsafe._overrides.propagation import carry as carry

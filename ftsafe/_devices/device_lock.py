@@ -1,18 +1,18 @@
 """The opt-in side of the copy gate. Both work with or without `install()`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from time import monotonic
 from typing import Any
 
 import torch
 
 from ftsafe._devices.copy_gate import devices, gate_copies, serial_blocks, whole
+from ftsafe._overrides.decorators import decorating
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._overrides.propagation import ExplicitBlock
 
 
-@contextmanager
+@decorating
 def device_lock(device: Any, timeout: float = 600) -> Iterator[None]:
     """Keep other threads from copying to or from `device`, and from emptying its cache, until the block ends.
 
@@ -27,7 +27,7 @@ def device_lock(device: Any, timeout: float = 600) -> Iterator[None]:
         yield
 
 
-@contextmanager
+@decorating
 def serial_copies() -> Iterator[None]:
     """Allow one copy at a time per device, in every thread, while any such block is open."""
     if (accelerator := torch.accelerator.current_accelerator()) is not None:

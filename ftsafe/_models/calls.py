@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from ftsafe._models.access_sets import access_of_block, access_of_call
+from ftsafe._models.access_sets import Tree, access_of_block, access_of_call
 from ftsafe._models.conditions import may_write
 from ftsafe._overrides.propagation import LOAN, ExplicitBlock, InheritedBlock
 from ftsafe._sync import request
@@ -95,8 +95,6 @@ class _Call(Claim):
     is_inherited = True
     access: _Deferred | None
     """None once the call has ended: a context may list the claim for long, and must not keep the model alive."""
-    strangers: request.Stack = ()
-    """Calls that handed this one off, but do not own it."""
 
     def __init__(self, target: Any, entry: str, options: dict[str, Any]) -> None:
         self.access = _Deferred(target, entry, options)
@@ -150,19 +148,54 @@ def call_locked(target: Any, entry: str, function: Callable[..., Any], args: Any
     if call is None:
         return function(target, *args, **kwargs)
     try:
-        if call.strangers:
-            _disown(call)
         call.begin(is_nested)
         return function(target, *args, **kwargs)
     finally:
         call.end()
 
 
+def versions_of(tree: Tree) -> set[int]:
+    """Return what `shared` reads and only `exclusive` writes. No object has such an id."""
+    return {-key for key in tree.ids}
+
+
+class _DeferredVersions(Access):
+    reads = writes = frozenset()
+    is_read = False
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
+
+    def resolved(self) -> Access:
+        return Access(versions_of(Tree(self._target)))
+
+
+class SameVersion(Claim):
+    """Held through a library's own call of several steps. Each step takes the lock that it needs by itself."""
+
+    is_inherited = True
+
+
+@stays_eager
+def call_one_version(target: Any, entry: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if is_dynamo_compiling():
+        return function(target, *args, **kwargs)
+    claim = _same_version(target, entry)
+    try:
+        return function(target, *args, **kwargs)
+    finally:
+        _end(claim)
+
+
 @never_compiled
-def _disown(call: _Call) -> None:
-    before = request.current()
-    request.blocks.set(tuple(block for block in before if block not in call.strangers))
-    call.on_close(lambda: request.blocks.set(before))
+def _same_version(target: Any, entry: str) -> Claim:
+    return SameVersion(models, _DeferredVersions(target), f"{type(target).__name__}.{entry}()").__enter__()
+
+
+@never_compiled
+def _end(claim: Claim) -> None:
+    claim.release()
+    claim.mode = _NOTHING
 
 
 class Exclusive(ExplicitBlock):

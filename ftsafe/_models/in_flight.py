@@ -9,6 +9,7 @@ until those methods are gone.
 import gc
 import sys
 import threading
+from collections.abc import Iterator
 from types import FrameType, MethodType
 from weakref import ref
 
@@ -20,17 +21,16 @@ from ftsafe._sync.lock import EXCLUSIVE, Claim, Lock
 from ftsafe._torch import names
 
 
-def drain(interceptors: list[Interceptor], claim: Claim) -> None:
-    """Wait as `claim` would. That is not yet the time to queue it: the calls go on to layers that are intercepted."""
+def drain(interceptors: list[Interceptor], what: str, *, is_explicit: bool) -> Iterator[Claim]:
+    """Yield a claim to wait on, if one is needed. Queue for the model only then: the calls go on to its layers."""
     interceptors = [each for each in interceptors if not each.has_drained]
     # The calls of threads that a fork left behind never end.
     if interceptors and not (fork.is_child and threading.active_count() == 1):
         modules = [module for each in interceptors if (module := each.module()) is not None]
-        lock, own = Lock(claim.lock.name), _own_calls(modules)
-        earlier, waiter = lock.hold(EXCLUSIVE, "a call that began earlier"), lock.hold(EXCLUSIVE, claim.what)
-        earlier.thread, earlier.never_stalls = None, claim.is_explicit  # with no thread it would always look parked
+        lock, own = Lock("the model"), _own_calls(modules)
+        earlier = lock.hold(EXCLUSIVE, "a call that began earlier")
+        earlier.thread, earlier.never_stalls = None, is_explicit  # with no thread it would always look parked
         lock.holders[earlier] = True
-        waiter.timeout, waiter.deadline = claim.timeout, claim.deadline
         calls: list[ref[MethodType]] = []
         ended: list[object] = []
 
@@ -41,8 +41,7 @@ def drain(interceptors: list[Interceptor], claim: Claim) -> None:
 
         calls += [ref(method, count) for method in _bound_calls(modules)]
         count(None)
-        with waiter:
-            pass
+        yield lock.hold(EXCLUSIVE, what)
     for interceptor in interceptors:
         interceptor.has_drained = True
 

@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any, Self
 
 from ftsafe._overrides.flags import flag_key, redirect_readers
-from ftsafe._overrides.propagation import propagation_hooks
+from ftsafe._overrides.propagation import follow_async_workers, propagation_hooks
 from ftsafe._overrides.proxies import ABSENT, proxy_behind, proxy_for
 from ftsafe._sync.generators import follow_generator
 from ftsafe._sync.request import Scope, WhileInUse, lookup
@@ -23,6 +23,8 @@ class Overrides(Scope):
             self.open()
             propagation_hooks.use_for(self)
             follow_generator(self)
+            if self.in_other_threads:
+                follow_async_workers()
         except BaseException:
             self.close()
             raise

@@ -1,4 +1,4 @@
-"""A thread's own copy of some environment variables, for library calls that write one only to read it back.
+"""A request's own copy of some environment variables, for library calls that write one only to read it back.
 
 Only Python code sees the copy. The overrides go on the class of `os.environ`, which `os.getenv` and
 `from os import environ` also go through.
@@ -16,16 +16,16 @@ _KEY = "private environment"
 
 
 def is_private(names: Collection[str] | None) -> bool:
-    """Say whether the calling thread has its own copy of `names` (None: of every variable)."""
+    """Say whether the calling request has its own copy of `names` (None: of every variable)."""
     private = request.lookup(_KEY, ())
     return private is None or (bool(names) and all(name in private for name in names or ()))
 
 
 @contextmanager
-def private_environment(names: Collection[str] | None) -> Iterator[None]:
-    """Keep this thread's writes to `names` to itself, and drop them at the end.
+def private_environment(names: Collection[str] | None) -> Iterator[Overrides]:
+    """Keep this request's writes to `names` to itself, and drop them at the end.
 
-    With None, the thread gets a whole environment of its own, which starts empty.
+    With None, the request gets a whole environment of its own, which starts empty.
     """
     environ, kind = os.environ, os._Environ
     get, put, delete, iterate = (read(kind, f"__{name}__") for name in ("getitem", "setitem", "delitem", "iter"))
@@ -53,4 +53,4 @@ def private_environment(names: Collection[str] | None) -> Iterator[None]:
         scope.override(kind, "__delitem__", delete_own)
         scope.override(kind, "__iter__", iterate_own)
         scope.override(kind, "__len__", lambda mapping: sum(1 for _ in iterate_own(mapping)))
-        yield
+        yield scope

@@ -10,16 +10,20 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import wraps
+from importlib import import_module
 from multiprocessing.pool import ThreadPool
 from threading import Thread
 from typing import Any, ParamSpec, TypeVar
+from weakref import finalize
 
 from ftsafe._patching.patch import Decorator, Function, innermost
 from ftsafe._patching.redirect import Redirect
 from ftsafe._sync import request
+from ftsafe._sync.generators import POOLS
 from ftsafe._sync.lock import Claim
-from ftsafe._sync.request import Block, Stack, WhileInUse
+from ftsafe._sync.request import Block, Scope, Stack, WhileInUse
 from ftsafe._sync.waits import waiting_for
 
 Parameters = ParamSpec("Parameters")
@@ -27,7 +31,7 @@ Result = TypeVar("Result")
 
 _LIBRARIES = ("torch", "accelerate", "transformers", "peft", "diffusers")
 _GO_BETWEENS = ("ftsafe._overrides.", "concurrent.futures.", "multiprocessing.", "threading")
-_WORK = "_ftsafe_work"
+WORK = "_ftsafe_work"
 
 LOAN = Block()
 """Lies on top of the blocks that were lent, and not merely inherited: the work is a part of the holder's own."""
@@ -63,10 +67,14 @@ def _lent(stack: Stack) -> Stack:
 
 def _is_library_at_work() -> bool:
     """Say whether a library is handing off. Its threads (a loader's, DataParallel's) do the caller's own work."""
+    return _caller(_GO_BETWEENS).partition(".")[0] in _LIBRARIES
+
+
+def _caller(but_for: tuple[str, ...]) -> str:
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_GO_BETWEENS):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(but_for):
         frame = frame.f_back
-    return frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
+    return str(frame.f_globals.get("__name__", ""))
 
 
 def under(stack: Stack, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -77,7 +85,27 @@ def under(stack: Stack, function: Callable[Parameters, Result]) -> Callable[Para
     return propagated
 
 
-class _Work:
+def _once_under(stack: Stack, function: Function) -> Function:
+    """`under`, for work that runs once, and so can keep the scopes that last until it has."""
+    twins = {block: block.twin() for block in stack if isinstance(block, Scope) and block.lasts}
+    propagated = under(tuple(twins.get(block, block) for block in stack), function)  # type: ignore[call-overload]
+    if not twins:
+        return propagated
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return propagated(*args, **kwargs)
+        finally:
+            end()
+
+    closing = ExitStack()
+    for twin in twins.values():
+        closing.callback(twin.close)
+    end = finalize(propagated, closing.close)  # or the work is dropped unrun
+    return run
+
+
+class Work:
     """Where a thread's or a future's work is running, for the wait-for graph."""
 
     def __init__(self, thread: int | None = None) -> None:
@@ -99,7 +127,9 @@ def _start(start: Function) -> Function:
         # Even with nothing to inherit: from 3.14 a thread may get a copy of the context, and so of its locks.
         if not request.current() or thread.ident is not None:
             return start(thread, *args, **kwargs)
-        own_run, run = vars(thread).get("run"), under(inherited(), thread.run)
+        # A pool's worker, or a subclass such as a progress bar's monitor, is there to stay.
+        is_one_job = getattr(thread, "_target", None) and not _caller((__name__, "threading")).startswith(POOLS)
+        own_run, run = vars(thread).get("run"), (_once_under if is_one_job else under)(inherited(), thread.run)
 
         def restore() -> None:
             if own_run is None:
@@ -126,12 +156,12 @@ def _submit(submit: Function) -> Function:
         # ThreadPool shares these methods with the process pool, whose tasks are pickled.
         if not request.current() or not (isinstance(pool, ThreadPool) or _runs_in_this_interpreter(pool)):
             return submit(pool, task, *args, **kwargs)
-        work = _Work()
-        task = work.running(under(inherited(), task))
+        work = Work()
+        task = work.running((under if isinstance(pool, ThreadPool) else _once_under)(inherited(), task))
         with request.seeing(()):  # a worker that starts now will also run other callers' tasks
             result = submit(pool, task, *args, **kwargs)
         if isinstance(result, Future):
-            vars(result)[_WORK] = work
+            vars(result)[WORK] = work
         return result
 
     return submit_task
@@ -147,7 +177,7 @@ def _join(join: Function) -> Function:
     def join_thread(thread: Thread, timeout: float | None, *args: Any, **kwargs: Any) -> Any:
         if not thread.is_alive():  # another thread may have its id by now
             return join(thread, timeout, *args, **kwargs)
-        with waiting_for(_Work(thread.ident), timeout):
+        with waiting_for(Work(thread.ident), timeout):
             return join(thread, timeout, *args, **kwargs)
 
     return join_thread
@@ -156,9 +186,9 @@ def _join(join: Function) -> Function:
 def _result(result: Function) -> Function:
     def wait_for_result(future: Future[Any], timeout: float | None, *args: Any, **kwargs: Any) -> Any:
         try:
-            if _WORK not in vars(future) or future.done():
+            if WORK not in vars(future) or future.done():
                 return result(future, timeout, *args, **kwargs)
-            with waiting_for(vars(future)[_WORK], timeout, raises=True):
+            with waiting_for(vars(future)[WORK], timeout, raises=True):
                 return result(future, timeout, *args, **kwargs)
         finally:
             del future  # its exception's traceback holds this frame
@@ -167,7 +197,7 @@ def _result(result: Function) -> Function:
 
 
 def _works_of(tasks: Iterable[Any]) -> list[Any]:
-    return [vars(task)[_WORK] for task in tasks if _WORK in getattr(task, "__dict__", ())]
+    return [vars(task)[WORK] for task in tasks if WORK in getattr(task, "__dict__", ())]
 
 
 def _wait(wait: Function) -> Function:
@@ -193,6 +223,33 @@ def _as_completed(as_completed: Function) -> Function:
         yield from completed
 
     return each_as_completed
+
+
+def _in_a_worker(run_sync: Function) -> Function:
+    """anyio's and trio's workers get the context, but not what its scopes need on each thread."""
+
+    def run_in_a_worker(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        def run(*args: Any) -> Any:
+            with request.on_this_thread(request.current()):
+                return function(*args)
+
+        is_needed = any(isinstance(block, Scope) and block.in_other_threads for block in request.current())
+        return run_sync(run if is_needed else function, *args, **kwargs)
+
+    return run_in_a_worker
+
+
+def follow_async_workers() -> None:
+    """Cover anyio and trio, once the program has imported them."""
+    for library in filter(sys.modules.__contains__, _uncovered.copy()):
+        to_thread = import_module(f"{library}.to_thread")
+        with WhileInUse.lock:
+            if library in _uncovered:
+                _uncovered.remove(library)
+                propagation_hooks.add(to_thread, "run_sync", _in_a_worker)
+
+
+_uncovered = {"anyio", "trio"}
 
 
 class _Hooks(WhileInUse):

@@ -39,34 +39,47 @@ class _OpenBlock:
         self._context.run(self._block.__exit__, None, None, None)
 
 
-_stacks: dict[str, list[_OpenBlock]] = {}
+_stacks: dict[object, list[_OpenBlock]] = {}
 
 
 @contextmanager
 def holding(setting: str, value: object, make_block: Callable[[], AbstractContextManager[Any]]) -> Iterator[Any]:
     """Be inside `make_block()`, upstream's block that gives `setting` this `value`."""
-    stack = _stacks.setdefault(setting, [])
-    with HeldBlock(settings, Values({setting: value}), setting) as claim:
-        with locked(stack, what=setting):
-            # Joining keeps the stack short when blocks that agree overlap without end.
-            if not stack or stack[-1].value != value or not set(request.current()).isdisjoint(stack[-1].users):
-                stack.append(_OpenBlock(value, make_block()))
-            joined = stack[-1]
-            joined.users.append(claim)
+    with (
+        HeldBlock(settings, Values({setting: value}), setting) as claim,
+        in_order(claim, setting, value, make_block) as result,
+    ):
+        yield result
 
-        def leave() -> None:
-            with locked(stack, what=setting):
-                if claim in joined.users:
-                    joined.users.remove(claim)
+
+@contextmanager
+def in_order(
+    claim: Claim, key: object, value: object, make_block: Callable[[], AbstractContextManager[Any]]
+) -> Iterator[Any]:
+    """Be inside `make_block()`, and leave it only after the blocks with this `key` that were entered later."""
+    with locked(_stacks, what=claim.what):
+        stack = _stacks.get(key, [])
+        # Joining keeps the stack short when blocks that agree overlap without end.
+        if not stack or stack[-1].value != value or not set(request.current()).isdisjoint(stack[-1].users):
+            stack.append(_OpenBlock(value, make_block()))
+        joined, _stacks[key] = stack[-1], stack
+        joined.users.append(claim)
+
+    def leave() -> None:
+        if claim in joined.users:
+            with locked(_stacks, what=claim.what):
+                joined.users.remove(claim)
                 while stack and not stack[-1].users:
+                    if len(stack) == 1:
+                        del _stacks[key]
                     stack.pop().leave()
 
-        claim.on_close(leave)  # for a forked child that lacks this thread
-        tokens = [variable.set(new) for variable, new in joined.variables.items()]
-        try:
-            yield joined.result
-        finally:
-            for token in tokens:
-                with suppress(ValueError):  # the block is ending in another context
-                    token.var.reset(token)
-            leave()
+    claim.on_close(leave)  # for a forked child that lacks this thread
+    tokens = [variable.set(new) for variable, new in joined.variables.items()]
+    try:
+        yield joined.result
+    finally:
+        for token in tokens:
+            with suppress(ValueError):  # the block is ending in another context
+                token.var.reset(token)
+        leave()

@@ -18,7 +18,12 @@ TYPE_CHECKING = False  # see ftsafe.auto
 if TYPE_CHECKING:
     from typing import Any
 
-_CO_VARARGS, _CO_VARKEYWORDS, _CO_GENERATOR = 0x4, 0x8, 0x20  # as in inspect, which is slow to import
+_CO_VARARGS, _CO_VARKEYWORDS, _CO_GENERATOR, _CO_COROUTINE = (
+    0x4,
+    0x8,
+    0x20,
+    0x80,
+)  # as in inspect, which is slow to import
 _PARAMETER = "_ftsafe_redirect_"
 _lock = LeafLock()
 
@@ -127,6 +132,7 @@ def _trampoline(code: CodeType, parameter: str) -> CodeType:
         positional.insert(code.co_posonlyargcount, "/")
     signature = ", ".join([*positional, *(star or ["*"]), parameter, *keywords, *stars])
     body = f"(yield from {call})" if code.co_flags & _CO_GENERATOR else call
+    body = f"await {call}" if code.co_flags & _CO_COROUTINE else body
     return _compiled(code.co_qualname, signature, body, len(code.co_freevars))
 
 
@@ -135,7 +141,7 @@ def _compiled(name: str, signature: str, body: str, free_variables: int) -> Code
     cells = [f"_cell{number}" for number in range(free_variables)]  # Python insists on as many as the function has
     source = (
         f"def outer({', '.join(cells)}):\n"
-        f" def trampoline({signature}):\n"
+        f" {'async ' * body.startswith('await ')}def trampoline({signature}):\n"
         f"  {'nonlocal ' + ', '.join(cells) if cells else 'pass'}\n"
         f"  return {body}\n"
         " return trampoline"

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _CO_GENERATORS = 0x20 | 0x200  # plain and async, as in inspect, which is slow to import
 _ENTERING = {"__enter__", "__aenter__", "enter_context", "enter_async_context"}
-_POOLS = (
+POOLS = (
     "concurrent.futures.",
     "multiprocessing.",
     "anyio.",
@@ -31,6 +31,8 @@ _POOLS = (
     "ftsafe._overrides.",
     "ftsafe.pool",
 )
+_FIXTURES = ("_pytest.", "pluggy.", "pytest_", "anyio.pytest_plugin", "behave.")
+_AFTER_AN_AWAIT = 3
 _UNASSIGNED_TOOL_IDS = (4, 3)
 _monitoring: Any = getattr(sys, "monitoring", None)
 _lock = LeafLock()
@@ -55,7 +57,7 @@ def follow_generator(block: Block) -> None:
             return
         generator = _generators.setdefault(frame, _Generator())
         generator.blocks = (block, *generator.blocks)
-    block.on_close(lambda: _forget(frame, block))
+    Block.on_close(block, lambda: _forget(frame, block))
     # Left on afterwards, since each change stops every thread.
     if not _monitoring.get_local_events(tool, frame.f_code):
         _monitoring.set_local_events(tool, frame.f_code, _monitoring.events.PY_RESUME | _monitoring.events.PY_YIELD)
@@ -87,33 +89,39 @@ def _tool_id() -> int | None:
             _monitoring.use_tool_id(tool, "ftsafe generators")
             _monitoring.register_callback(tool, _monitoring.events.PY_RESUME, _on_resume)
             _monitoring.register_callback(tool, _monitoring.events.PY_YIELD, _on_yield)
+            _monitoring.register_callback(tool, _monitoring.events.PY_THROW, _on_resume)
+            _monitoring.set_events(tool, _monitoring.events.PY_THROW)  # this one cannot be had for one function
             return tool
     return None
 
 
-def _on_resume(code: CodeType, offset: int) -> None:
+def _on_resume(code: CodeType, offset: int, thrown: object = None) -> None:
     if (generator := _generators.get(sys._getframe(1))) is None:
         return
     for block in generator.blocks:
         block.thread = _thread.get_ident()
     stack = request.current()
-    missing = tuple(block for block in generator.blocks if block not in stack)
-    request.blocks.set((*missing, *stack))
-    generator.until_it_yields.callback(_take_off, missing)
-    generator.until_it_yields.enter_context(request.on_this_thread(generator.blocks))
+    if missing := tuple(block for block in generator.blocks if block not in stack):
+        request.blocks.set((*missing, *stack))
+        generator.until_it_yields.callback(_take_off, missing)
+        generator.until_it_yields.enter_context(request.on_this_thread(missing))
 
 
 def _on_yield(code: CodeType, offset: int, value: object) -> None:
     if (generator := _generators.get(frame := sys._getframe(1))) is None:
         return
+    if code.co_code[offset + 3] & 3 == _AFTER_AN_AWAIT:  # says the RESUME that follows; the task is still its own
+        return
     generator.until_it_yields.close()
-    # A block reaches the code that steps the generator, as on the stock libraries. But a pool's worker is nobody's.
-    if (driver := _driver_of(frame)) is None or driver.f_globals.get("__name__", "").startswith(_POOLS):
-        _take_off(generator.blocks)
+    driver = getattr(_driver_of(frame), "f_globals", {}).get("__name__", POOLS[0])
+    if not driver.startswith(_FIXTURES):  # whose blocks are meant for the test
+        is_nobodys = driver.startswith(POOLS)
+        _take_off(tuple(block for block in generator.blocks if is_nobodys or not block.reaches_callers))
     stack = request.blocks.get()
     for block in generator.blocks:
         if block not in stack:
             block.thread = None
+            getattr(block, "threads", set()).clear()  # torch's own guards may have reset it by the next step
 
 
 def _take_off(blocks: request.Stack) -> None:

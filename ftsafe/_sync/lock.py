@@ -14,8 +14,9 @@ from __future__ import annotations
 
 import _thread
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import monotonic
+from types import FrameType
 
 from ftsafe._errors import DeadlockError, warn
 from ftsafe._process.fork import ForkAware
@@ -41,6 +42,13 @@ class Claim(Block):
     """What the caller was given, for the message."""
     owned: Stack = ()
     """The claims that never keep this one out: its request's, and those that they or it were let in beside."""
+    strangers: Stack = ()
+    """Blocks in the context that handed this work off, but do not own it. It leaves them out until it ends."""
+    make_wait: Callable[[Claim, FrameType], waits.Wait] = staticmethod(waits.Wait)
+    task: int | None = None
+    """What stood in the graph for its task, when that last awaited a lock."""
+    is_dormant = False
+    """Its task has yet to be told that it was granted."""
     wait: waits.Wait | None = None
     watchers: list[Claim] | None = None
     idleness: stalls.Idleness | None = None
@@ -70,7 +78,7 @@ class Claim(Block):
         """Call `release` afterwards, even if this raises."""
         lock, outer = self.lock, _get_blocks()
         if outer:  # usually just the last claim, now closed
-            outer = current() if outer[0].is_open or len(outer) > 1 else ()
+            outer = self._enclosing() if outer[0].is_open or len(outer) > 1 else ()
         self.is_open = True
         if self.mode.is_read:
             lock.holders[self] = True
@@ -92,6 +100,13 @@ class Claim(Block):
             waits.departed(self)
         if self._cleanup:
             self._clean_up()
+
+    def _enclosing(self) -> Stack:
+        stack = current()
+        if not self.strangers:
+            return stack
+        self.on_close(lambda: self in _get_blocks() and _set_blocks(stack))
+        return tuple(block for block in stack if block not in self.strangers)
 
     def is_blocked_by(self, other: Claim) -> bool:
         return other is not self and self.mode.conflicts(other.mode) and other not in self.owned
@@ -152,7 +167,7 @@ class Lock(ForkAware):
             return
         self._unlist(claim)
         claim.mode = claim.mode.resolved()
-        claim.wait = wait = waits.Wait(claim, sys._getframe(1))
+        claim.wait = wait = claim.make_wait(claim, sys._getframe(1))
         try:
             with waits.graph:
                 waits.graph.departures.append(claim)  # a waiter may have seen it among the holders
@@ -168,16 +183,20 @@ class Lock(ForkAware):
                 self.examine(claim)
                 if claim.wait:
                     waits.graph.add(wait)
-            self._sleep(claim, wait)
-        finally:
-            if claim.wait:
-                with waits.graph:
-                    self.dequeue(claim)
-                    waits.graph.departures.append(claim)
-        if wait.error:
-            raise DeadlockError(wait.error())
-        if wait.warning:
-            warn(wait.warning())
+            while claim.wait and not wait.is_for_a_task:
+                wait.sleep(wait.next_pause(stalls.interval(wait)))
+                if claim.wait:
+                    stalls.check(wait)
+        except BaseException:
+            self.withdraw(claim)
+            raise
+        if not wait.is_for_a_task:
+            wait.conclude()
+
+    def withdraw(self, claim: Claim) -> None:
+        with waits.graph:
+            self.dequeue(claim)
+            waits.graph.departures.append(claim)
 
     def examine(self, claim: Claim) -> None:
         """Grant a queued claim, or have it watch what is in its way. Needs the graph's mutex."""
@@ -227,14 +246,6 @@ class Lock(ForkAware):
             if beyond and (beyond.wait or beyond in self.holders) and claim.is_blocked_by(beyond):
                 return beyond
         return None
-
-    def _sleep(self, claim: Claim, wait: waits.Wait) -> None:
-        while claim.wait:
-            if (left := claim.deadline - monotonic()) <= 0:
-                raise TimeoutError(f"{claim.what} waited {claim.timeout:g} s for {self.name}, which other threads kept")
-            wait.sleep(min(left, stalls.interval(wait)))
-            if claim.wait:
-                stalls.check(wait)
 
     def _enter_from_finalizer(self, claim: Claim) -> None:
         """A finalizer or signal handler that interrupts the manager itself cannot wait: nobody could wake it."""

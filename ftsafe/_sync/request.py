@@ -34,6 +34,8 @@ class Block:
     """Where the block's own code runs. None while that is a suspended generator."""
     is_inherited = True
     """Whether work that the request hands off sees the block without `carry`."""
+    reaches_callers = True
+    """Whether the code that steps a generator sees this block while it is open in there, as with upstream's blocks."""
     values: dict[Hashable, Any] = {}  # noqa: RUF012 (a Scope has its own, and nobody writes to this one)
 
     def __init__(self) -> None:
@@ -46,8 +48,9 @@ class Block:
 
     def _clean_up(self) -> None:
         cleanup, self._cleanup = self._cleanup, ()
-        if len(cleanup) == 1:  # an ExitStack would be much of a claim's cost
-            cleanup[0]()
+        if len(cleanup) < 2:  # an ExitStack would be much of a claim's cost
+            for step in cleanup:
+                step()
             return
         with ExitStack() as steps:
             for step in cleanup:
@@ -61,6 +64,9 @@ class Scope(Block):
     by thread.
     """
 
+    lasts = False
+    """Whether a thread or task that is handed the scope keeps it until that work ends, even if the block has."""
+
     def __init__(
         self,
         values: dict[Hashable, Any] | None = None,
@@ -72,6 +78,20 @@ class Scope(Block):
         self.in_other_threads = in_other_threads
         self.threads = {_thread.get_ident()}
         """Those on which that state is in place."""
+        self._resources, self._twins = Block(), [self]
+
+    def on_close(self, step: Callable[[], object]) -> None:
+        self._resources.on_close(step)
+
+    def twin(self) -> Scope:
+        """Return a scope with the same values that is closed on its own. Resources stay until the last one is."""
+        twin = object.__new__(type(self))
+        with WhileInUse.lock:
+            vars(twin).update(vars(self), thread=None, threads=set(), _cleanup=())
+            if twin.is_open:
+                self._twins.append(twin)
+                _open_scopes[twin] = True
+        return twin
 
     def open(self) -> None:
         self.thread = _thread.get_ident()
@@ -80,9 +100,15 @@ class Scope(Block):
 
     def close(self) -> None:
         if _open_scopes.pop(self, False):
-            self.is_open = False
-            self.values.clear()
-            self._clean_up()
+            with WhileInUse.lock:
+                self.is_open, self.values = False, {}
+                self._twins.remove(self)
+                is_last = not self._twins
+            try:
+                self._clean_up()
+            finally:
+                if is_last:
+                    self._resources._clean_up()
 
 
 class _View(ModuleType):

@@ -14,7 +14,7 @@ from time import monotonic
 from types import FrameType
 
 from ftsafe._errors import DeadlockError, warn
-from ftsafe._sync.waits import Wait, describe, graph, let_in, places
+from ftsafe._sync.waits import Wait, describe, graph, let_in, node_of, places
 
 TYPE_CHECKING = False  # see ftsafe.auto
 if TYPE_CHECKING:
@@ -115,7 +115,9 @@ def _message(wait: Wait, holder: Claim, idle: float, outcome: str) -> str:
         f"the first {outcome}. If the holder is waiting for this work, wrap the work in ftsafe.carry(). If it is "
         "only slow, raise FTSAFE_STALL_TIMEOUT."
     )
-    return "\n".join([problem, describe("The waiter", places(wait.frame)), describe("The holder", _stack(holder))])
+    return "\n".join(
+        [problem, describe("The waiter", wait.stack or places(wait.frame)), describe("The holder", _stack(holder))]
+    )
 
 
 def _stack(holder: Claim) -> object:
@@ -128,7 +130,7 @@ def _look_at(holder: Claim, period: float) -> Idleness:
         holder.on_close(lambda: setattr(holder, "idleness", None))
     if (now := monotonic()) - idleness.looked_at >= period / 2 or idleness.has_stalled:
         untimed: list[FrameType] = []
-        state = _state_of(holder.thread, set(), untimed)
+        state = _state_of(node_of(holder), set(), untimed)
         # A wait with no time limit that has ended was progress. But a thread that polls is bound to be caught awake.
         is_awake_briefly = state == _RUNNING and idleness.state != _RUNNING and not idleness.untimed
         has_moved = state == _RUNNING or untimed != idleness.untimed or now - idleness.looked_at > 3 * period + 1

@@ -18,8 +18,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
+from time import monotonic
 from types import FrameType
 
+from ftsafe._errors import DeadlockError, warn
 from ftsafe._process.fork import after_fork
 from ftsafe._sync.request import current
 
@@ -38,6 +40,8 @@ _numbers = count()
 class Wait:
     """A thread that waits: for its `claim`, or for `works`, each of which has the `thread` that it is on or None."""
 
+    is_for_a_task = False
+    stack: object = None
     blocker: Claim | None = None
     error: Callable[[], str] | None = None
     warning: Callable[[], str] | None = None
@@ -53,6 +57,18 @@ class Wait:
         self._alarm = _thread.allocate_lock()  # looked up now, since gevent replaces it
         self._alarm.acquire()
 
+    def next_pause(self, interval: float) -> float:
+        claim = self.claim
+        if (left := claim.deadline - monotonic()) <= 0:
+            raise TimeoutError(f"{claim.what} waited {claim.timeout:g} s for {claim.lock.name}, which others kept")
+        return min(left, interval)
+
+    def conclude(self) -> None:
+        if self.error:
+            raise DeadlockError(self.error())
+        if self.warning:
+            warn(self.warning())
+
     def sleep(self, seconds: float) -> None:
         self._alarm.acquire(timeout=seconds if seconds < _thread.TIMEOUT_MAX else -1)
 
@@ -63,7 +79,7 @@ class Wait:
     def awaited(self) -> list[int | None]:
         if self.claim is None:
             return [work.thread for work in self.works]
-        return [holder.thread for holder in self.in_the_way()]
+        return list(map(node_of, self.in_the_way()))
 
     def in_the_way(self) -> list[Claim]:
         """Return the holders that keep the claim out or, if it only has to queue, those that hold the queue up."""
@@ -122,7 +138,8 @@ class _Graph:
         moving: dict[Lock, list[Claim]] = {lock: [] for lock in self.contended}
         for lock in moving:
             for holder in list(lock.holders):
-                (held.setdefault(holder.thread, []) if holder.thread in self.waits else moving[lock]).append(holder)
+                node = node_of(holder)
+                (held.setdefault(node, []) if node in self.waits else moving[lock]).append(holder)
         if not held:
             return False
         joined = {thread for join in self.joins for thread in join.awaited()}
@@ -134,7 +151,7 @@ class _Graph:
                 continue
             blockers, stuck = list(wait.claim.blockers()), _waiting_for(wait, suspects, held)
             is_stuck = all if blockers else any
-            if is_stuck(holder.thread in stuck for holder in blockers or wait.in_the_way()):
+            if is_stuck(node_of(holder) in stuck for holder in blockers or wait.in_the_way()):
                 lenders = _waiting_for(wait, [join for join in suspects if join.claim is None], held)
                 harm = max((_harm(wait, holder, lenders) for holder in blockers), default=_HARMLESS)
                 ways_out.append((harm, wait, blockers, list(stuck.values())))
@@ -156,6 +173,11 @@ class _Graph:
             problem = f"{claim.what} runs in the middle of {blockers[0].what}, since neither can wait for the other."
             wait.warning = _report(problem, "Do not nest them in opposite orders or hold them across an await.", cycle)
         let_in(claim, blockers)
+
+
+def node_of(holder: Claim) -> int | None:
+    """Return what stands for a holder in the graph: its thread, unless that goes on while its task awaits a lock."""
+    return holder.task if holder.thread not in graph.waits and holder.task in graph.waits else holder.thread
 
 
 def let_in(claim: Claim, beside: list[Claim]) -> None:
@@ -183,7 +205,7 @@ def _waits_for(wait: Wait, thread: int, held: list[Claim]) -> bool:
 def _harm(wait: Wait, holder: Claim, lenders: dict[int | None, Wait]) -> int:
     # A holder on the waiter's own thread is another task of its event loop, and may move whenever the waiter awaits.
     is_parked = holder.thread != wait.thread
-    if is_parked and holder.thread in lenders:
+    if holder.thread in lenders if is_parked else holder.is_dormant:
         return _HARMLESS
     if holder.is_explicit or holder.never_stalls:
         return _FORBIDDEN
@@ -197,7 +219,7 @@ def _report(problem: str, advice: str, cycle: list[Wait]) -> Callable[[], str]:
         if wait.claim is not None:
             holders = ", ".join(dict.fromkeys(holder.what for holder in wait.in_the_way()))
             story = f"{wait.claim.what} waits for {wait.claim.lock.name}, held by {holders}"
-        stories.append((story, places(wait.frame)))
+        stories.append((story, wait.stack or places(wait.frame)))
     return lambda: "\n".join([f"{problem} {advice}", *(describe(*story) for story in stories)])
 
 

@@ -1,17 +1,18 @@
-"""A private random stream for one thread.
+"""A private random stream for one request.
 
-Swapping the global generator's state under a lock would corrupt bystanders. Instead the thread gets a generator of
+Swapping the global generator's state under a lock would corrupt bystanders. Instead the request gets a generator of
 its own: `rng_kernels` hands it to every random op, and torch's seeding functions find it as the default.
 """
 
 import operator
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 
+from ftsafe._overrides.decorators import decorating
+from ftsafe._overrides.host_random import private_once_seeded
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._patching.patch import out_of_sight
 from ftsafe._sync.request import WhileInUse, lookup
@@ -19,17 +20,19 @@ from ftsafe._torch.rng_devices import DeviceGenerators
 from ftsafe._torch.rng_kernels import GENERATOR, PROCESS_GENERATOR, drawing_privately
 
 
-@contextmanager
+@decorating
 def rng(seed: int) -> Iterator[Any]:
     """Draw torch's random numbers on the CPU and CUDA, until the block ends, as if alone after `manual_seed(seed)`.
 
     Other threads' streams are untouched, also by `manual_seed` and `fork_rng` inside the block. Gives the private
-    CPU `torch.Generator`. Other devices' generators, and Python's and numpy's, stay process-wide.
+    CPU `torch.Generator`. Python's and numpy's global generators become private once the block seeds them.
     """
     seed = _whole_number(seed)
     generator = torch.Generator(device="cpu").manual_seed(seed)
-    _make_default_generator_thread_aware()
+    _make_default_generator_request_aware()
     with Overrides({GENERATOR: generator}, in_other_threads=drawing_privately) as scope, drawing_privately():
+        scope.lasts, scope.reaches_callers = True, False
+        private_once_seeded(scope)
         scope.override(torch.random, "default_generator", generator)
         DeviceGenerators(seed).put_in_place(scope)
         yield generator
@@ -46,7 +49,7 @@ def _whole_number(seed: Any) -> int:
 
 
 @cache
-def _make_default_generator_thread_aware() -> None:
+def _make_default_generator_request_aware() -> None:
     """Serve `torch.default_generator` from the module's `__getattr__`, which costs torch's other names nothing."""
     namespace = vars(torch)
     with WhileInUse.lock:

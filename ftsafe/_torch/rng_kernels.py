@@ -9,6 +9,7 @@ from _thread import get_ident
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from threading import local
 from typing import Any
 
 import torch
@@ -31,19 +32,23 @@ _KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY = torch._C._parse_dispatch_key(_KEY_NAME)
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 _libraries: list[Any] = []
+_this_thread = local()
 
 
 @contextmanager
 def drawing_privately() -> Iterator[None]:
     if not _libraries:
         _register()
-    thread, was_included = get_ident(), torch._C._dispatch_tls_is_dispatch_key_included(_KEY)
+    # Counted, since the tasks of an event loop leave their blocks in any order.
+    thread, users = get_ident(), vars(_this_thread).setdefault("users", [])
+    users.append(True)
     torch._C._dispatch_tls_set_dispatch_key_included(_KEY, True)
     try:
         yield
     finally:
-        if get_ident() == thread:  # otherwise the key stays, and its kernels find no generator to give
-            torch._C._dispatch_tls_set_dispatch_key_included(_KEY, was_included)
+        users.pop()
+        if not users and get_ident() == thread:  # otherwise the key stays, and its kernels find no generator to give
+            torch._C._dispatch_tls_set_dispatch_key_included(_KEY, False)
 
 
 def _register() -> None:

@@ -16,7 +16,7 @@ from queue import Empty, SimpleQueue
 from threading import local
 from typing import TYPE_CHECKING, Any
 
-from ftsafe._overrides.propagation import _WORK, _Work
+from ftsafe._overrides.propagation import WORK, Work
 from ftsafe._sync import request
 from ftsafe._sync.waits import waiting_for
 from ftsafe.pool.streams import Origin, hand_over, tensors_in
@@ -99,8 +99,8 @@ class Task(Future[Any]):
         self.call: Call | None = call
         self.charged_to: Device | None = None
         self.number = 0
-        self.work = _Work()
-        setattr(self, _WORK, self.work)  # where `wait` and `as_completed` find it for the wait-for graph
+        self.work = Work()
+        setattr(self, WORK, self.work)  # where `wait` and `as_completed` find it for the wait-for graph
 
     def result(self, timeout: float | None = None) -> Any:
         if self._state is not FINISHED:

@@ -134,7 +134,7 @@ def test_a_cycle_of_explicit_blocks_raises_in_the_request_that_closed_it(length)
 
 @pytest.mark.parametrize("kinds", [[HeldBlock, HeldBlock], [ExplicitBlock, HeldBlock], [HeldBlock, ExplicitBlock]])
 def test_a_cycle_that_stock_does_not_have_goes_on_with_one_warning(kinds, monkeypatch):
-    monkeypatch.setattr("ftsafe._sync.lock.warn", (said := []).append)  # a thread may have filters of its own
+    monkeypatch.setattr("ftsafe._sync.waits.warn", (said := []).append)  # a thread may have filters of its own
     assert crossing(kinds) == [None, None]
     assert len(said) == 1 and f"in the middle of block {kinds.index(HeldBlock)}" in said[0]
 

@@ -1,10 +1,10 @@
 """accelerate's shared state, made private to a block."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from accelerate.state import AcceleratorState, GradientState, PartialState
 
+from ftsafe._overrides.decorators import decorating
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._overrides.private_environment import private_environment
 
@@ -12,13 +12,14 @@ from ftsafe._overrides.private_environment import private_environment
 _VARIABLES = ("ACCELERATE_MIXED_PRECISION", "ACCELERATE_DYNAMO_BACKEND", "ACCELERATE_DYNAMO_MODE")
 
 
-@contextmanager
+@decorating
 def accelerator_scope() -> Iterator[None]:
-    """Give this thread fresh accelerate state until the block ends, as if it were alone in a new process.
+    """Give this request fresh accelerate state until the block ends, as if it were alone in a new process.
 
     Make the `Accelerator` (or `Trainer`) inside the block, and use it there.
     """
-    with Overrides() as scope, private_environment(_VARIABLES):
+    with Overrides() as scope, private_environment(_VARIABLES) as environment:
+        scope.reaches_callers = environment.reaches_callers = False
         for state in (PartialState, AcceleratorState, GradientState):
             scope.override(state, "_shared_state", {})
         yield

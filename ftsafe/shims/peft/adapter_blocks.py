@@ -9,6 +9,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from ftsafe._models.calls import alone_in
+from ftsafe._overrides.settings import in_order
 from ftsafe._patching.patch import Function, Patch
 
 
@@ -24,7 +25,11 @@ def apply(module: ModuleType, patch: Patch) -> None:
 def _alone(name: str, switch: Function) -> Function:
     @contextmanager
     def switch_alone(model: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        with alone_in(model, what=f"{name}()"), switch(model, *args, **kwargs) as value:
+        # Two tasks of one event loop cannot wait for each other, and may leave their blocks in either order.
+        with (
+            alone_in(model, what=f"{name}()") as claim,
+            in_order(claim, id(model), object(), lambda: switch(model, *args, **kwargs)) as value,
+        ):
             yield value
 
     def choose(model: Any, *args: Any, **kwargs: Any) -> Any:

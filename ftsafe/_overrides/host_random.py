@@ -1,0 +1,90 @@
+"""Python's and numpy's global generators, made private to a block from the moment that it seeds them.
+
+Their functions are methods of one hidden instance, bound at import, and programs import them by name. So each module
+that holds one, under whatever name, has it overridden by the same method of the block's own generator.
+"""
+
+import random
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from ftsafe._overrides.overrides import Overrides
+from ftsafe._overrides.proxies import unproxied
+from ftsafe._process.fork import ForkAware
+from ftsafe._sync.request import block_with
+
+_KEY = "private host generators"
+_NUMPY_SYNONYMS = {"sample": "random_sample", "ranf": "random_sample"}
+
+
+class _Source:
+    """One library's global generator."""
+
+    def __init__(self, module: ModuleType, methods: dict[str, str], make: Callable[[], Any]) -> None:
+        self.module, self.make = module, make
+        self._functions = {name: unproxied(vars(module)[name]) for name in methods}
+        self._methods = {id(function): methods[name] for name, function in self._functions.items()}
+        self._kinds = {FunctionType, BuiltinFunctionType, MethodType, *map(type, self._functions.values())}
+        self._found: dict[str, tuple[tuple[int, int], list[tuple[str, str]]]] = {}
+
+    def holders(self) -> list[tuple[ModuleType, str, str]]:
+        """Return each module and name that holds one of the functions, with the method that it stands for."""
+        found = []
+        for module_name, module in sys.modules.copy().items():
+            if issubclass(type(module), ModuleType) and module_name != "torch":
+                namespace = object.__getattribute__(module, "__dict__")  # a lazy module would load itself
+                state, names = self._found.get(module_name, (None, []))
+                if state != (id(namespace), len(namespace)):
+                    values = [(name, value) for name, value in namespace.copy().items() if type(value) in self._kinds]
+                    names = [(name, method) for name, value in values if (method := self._method_of(value))]
+                    self._found[module_name] = (id(namespace), len(namespace)), names
+                found += [(module, name, method) for name, method in names if self._method_of(namespace.get(name))]
+        return found
+
+    def _method_of(self, value: object) -> str | None:
+        return self._methods.get(id(unproxied(value)))
+
+
+class _Generators(ForkAware):
+    def __init__(self) -> None:
+        self.by_source: dict[_Source, Any] = {}
+        super().__init__()
+
+    def after_fork(self) -> None:
+        if (own := self.by_source.get(_python)) is not None:
+            own.seed()  # as Python does to the global one, and numpy does not
+
+
+_python = _Source(random, {name: name for name in random.__all__ if hasattr(random.Random, name)}, random.Random)
+_sources = {"random": _python}
+
+
+def private_once_seeded(scope: Overrides) -> None:
+    scope.values[_KEY] = _Generators()
+    if "numpy" in sys.modules and "numpy" not in _sources:
+        _sources.setdefault("numpy", _numpy())
+    for source in _sources.copy().values():
+        scope.override(source.module, "seed", partial(_seed, source))
+
+
+def _numpy() -> _Source:
+    from numpy import random as numpy_random
+
+    kind = numpy_random.RandomState
+    methods = {name: name for name in numpy_random.__all__ if hasattr(kind, name)} | _NUMPY_SYNONYMS
+    return _Source(numpy_random, methods, kind)
+
+
+def _seed(source: _Source, *args: Any, **kwargs: Any) -> None:
+    scope = block_with(_KEY)
+    if not isinstance(scope, Overrides):  # another thread has just closed it
+        return
+    (own := source.make()).seed(*args, **kwargs)
+    scope.values[_KEY].by_source[source] = own
+    for module, name, method in source.holders():
+        scope.override(module, name, getattr(own, method))
+    if source is not _python:
+        scope.override(source.module.mtrand, "_rand", own)  # where scikit-learn and SciPy look for it
