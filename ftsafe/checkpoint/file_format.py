@@ -8,6 +8,7 @@ import ctypes
 import json
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ _CODES_BY_NAME = {
 }
 DTYPE_CODES = {getattr(torch, name): code for name, code in _CODES_BY_NAME.items() if hasattr(torch, name)}
 RESERVED_NAME = "__metadata__"
+_LARGEST_HEADER = 100_000_000  # that safetensors will read
+_CHUNK = 1 << 20
 
 # Not os.posix_fallocate: where the file system lacks the call, that one writes to every block instead.
 _fallocate = getattr(ctypes.CDLL(None), "fallocate64", None) if sys.platform == "linux" else None
@@ -48,8 +51,8 @@ def write_file(path: Path, tensors: dict[str, Any], fsync: bool) -> None:
                 _fallocate(file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size))
             file.write(header)
             for name in names:
-                tensor = tensors.pop(name).resolve_conj().resolve_neg().contiguous()
-                file.write(memory_of(tensor))
+                tensor = _laid_out(tensors.pop(name))
+                file.write(_memory_of(tensor))
             if fsync:
                 file.flush()
                 os.fsync(file.fileno())
@@ -58,7 +61,27 @@ def write_file(path: Path, tensors: dict[str, Any], fsync: bool) -> None:
         raise
 
 
-def memory_of(tensor: Any) -> memoryview:
+def chunks_of(tensor: Any) -> Iterator[bytes]:
+    """Yield the bytes that a host tensor would have in a file."""
+    tensor = _laid_out(tensor)
+    memory = _memory_of(tensor)
+    for start in range(0, len(memory), _CHUNK):
+        yield memory[start : start + _CHUNK].tobytes()
+
+
+def chunks_in_file(path: Path, name: str) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        begin, end = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]["data_offsets"]
+        file.seek(begin, os.SEEK_CUR)
+        for start in range(begin, end, _CHUNK):
+            yield file.read(min(_CHUNK, end - start))
+
+
+def _laid_out(tensor: Any) -> Any:
+    return tensor.resolve_conj().resolve_neg().contiguous()
+
+
+def _memory_of(tensor: Any) -> memoryview:
     """Return the bytes of a contiguous host tensor, without a copy. They are valid only while it lives."""
     if not tensor.nbytes:
         return memoryview(b"")
@@ -71,10 +94,12 @@ def _header(tensors: dict[str, Any], names: list[str]) -> bytes:
     for name in names:
         tensor = tensors[name]
         code, shape = DTYPE_CODES[tensor.dtype], list(tensor.shape)
-        if code == "F4" and shape:  # torch counts pairs, the format single values
+        if code == "F4":  # torch counts pairs, the format single values
             shape[-1] *= 2
         entries[name] = {"dtype": code, "shape": shape, "data_offsets": [offset, offset + tensor.nbytes]}
         offset += tensor.nbytes
     text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > _LARGEST_HEADER:
+        raise ValueError(f"safetensors cannot read a shard that lists {len(names)} such names: lower max_shard_size")
     return len(text).to_bytes(8, "little") + text

@@ -2,7 +2,8 @@
 
 The ranks go in rounds. Each offers the next tensors of its source, about a shard's worth, and all see all offers.
 From those every rank works out the same plan: a tensor goes to the least loaded rank that has it. A DTensor waits
-until its whole mesh has offered it, and is then gathered.
+until its whole mesh has offered it, and is then gathered. An alias goes to the rank that wrote its first name, which
+can compare the two.
 
 A rank that fails keeps taking part until the next exchange, where everyone learns of it. So no rank is left waiting
 in a collective, and rank 0 publishes only after all have reported their shards written.
@@ -17,9 +18,10 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from ftsafe.checkpoint.other_saves import staging_in
 from ftsafe.checkpoint.shards import ShardOptions, ShardWriter
 from ftsafe.checkpoint.source import Entry, entries_of, is_distributed
-from ftsafe.checkpoint.staging import publish, staging_in
+from ftsafe.checkpoint.staging import publish
 
 
 class Offer(NamedTuple):
@@ -27,7 +29,7 @@ class Offer(NamedTuple):
     form: str
     """The dtype and shape, on which all ranks must agree."""
     nbytes: int
-    tied_to: str | None
+    alias_of: str | None
     mesh: tuple[int, ...]
     """The global ranks that hold parts of a DTensor. Empty for a plain tensor."""
 
@@ -54,10 +56,12 @@ def save_on_ranks(tensors: Any, folder: Path, options: ShardOptions, group: Any)
         except BaseException:
             shutil.rmtree(staging, ignore_errors=True)  # rank 0 may have tried while this rank was still writing
             raise
-        everyones_shards = [shard for share in ranks.exchange(shards).values() for shard in share]
+        shares = ranks.exchange((shards, writer.ties)).values()
+        everyones_shards = [shard for share, _ in shares for shard in share]
+        ties = {name: first for _, share in shares for name, first in share.items()}
         with ranks.deferring_errors():
             if ranks.is_first:
-                publish(staging, everyones_shards, plan.ties, options.fsync)
+                publish(staging, everyones_shards, ties, options.fsync)
     ranks.exchange(None)
 
 
@@ -71,23 +75,23 @@ def _write_share(entries: Iterator[Entry], writer: ShardWriter, plan: "_Plan", r
         everyones_offers = ranks.exchange(offers)
         if not any(everyones_offers.values()):
             return plan.check_complete()
-        for name, owner in plan.assign(everyones_offers):
+        for name, owner, alias_of in plan.assign(everyones_offers):
             tensor = held.pop(name, None)
             if owner is not None and is_distributed(tensor):
                 tensor = tensor.full_tensor()
             if owner == ranks.me and not ranks.has_failed:
                 with ranks.deferring_errors():
-                    writer.add(name, tensor)
+                    writer.add(name, tensor, alias_of)
 
 
 def _next_offers(entries: Iterator[Entry], held: dict[str, Any], size: int) -> list[Offer]:
     offers = []
-    for name, tensor, tied_to in entries:
+    for name, tensor, alias_of in entries:
         held[name] = tensor
         mesh = tuple(tensor.device_mesh.mesh.flatten().tolist()) if is_distributed(tensor) else ()
         nbytes = tensor.numel() * tensor.element_size()
         form = f"{tensor.dtype} {list(tensor.shape)}" + (f" over ranks {list(mesh)}" if mesh else "")
-        offers.append(Offer(name, form, nbytes, tied_to, mesh))
+        offers.append(Offer(name, form, nbytes, alias_of, mesh))
         if (size := size - nbytes) <= 0:
             break
     return offers
@@ -97,14 +101,13 @@ class _Plan:
     """Depends only on the offers, so it comes out the same on every rank, errors included."""
 
     def __init__(self) -> None:
-        self.ties: dict[str, str] = {}
         self._load: Counter[int] = Counter()
         self._first_seen: dict[str, tuple[int, Offer]] = {}
         self._open: dict[str, dict[int, Offer]] = {}
-        self._settled: set[str] = set()
+        self._owners: dict[str, int] = {}
 
-    def assign(self, offers_by_rank: dict[int, list[Offer]]) -> Iterator[tuple[str, int | None]]:
-        """Yield each tensor that can be settled now, with the rank that writes it, or None if none needs to."""
+    def assign(self, offers_by_rank: dict[int, list[Offer]]) -> Iterator[tuple[str, int | None, str | None]]:
+        """Yield each tensor that can be settled now, the rank that writes it if any must, and its earlier alias."""
         for rank, offers in offers_by_rank.items():
             for offer in offers:
                 first_rank, first = self._first_seen.setdefault(offer.name, (rank, offer))
@@ -116,25 +119,24 @@ class _Plan:
         for name, holders in list(self._open.items()):
             if holders.keys() >= set(self._first_seen[name][1].mesh):
                 del self._open[name]
-                yield name, self._owner(name, holders)
+                yield name, *self._settle(name, holders)
 
     def check_complete(self) -> None:
         for name, holders in self._open.items():
             absent = sorted(set(self._first_seen[name][1].mesh) - holders.keys())
             raise ValueError(f"the DTensor {name!r} has parts on ranks {absent}, which did not pass it to this save")
 
-    def _owner(self, name: str, holders: dict[int, Offer]) -> int | None:
-        if name in self._settled:
-            return None
-        self._settled.add(name)
-        for offer in holders.values():  # any one's word: a rank whose part is empty cannot see a tie
-            if offer.tied_to is not None and offer.tied_to in self._settled:
-                self.ties[name] = self.ties.get(offer.tied_to, offer.tied_to)
-                return None
+    def _settle(self, name: str, holders: dict[int, Offer]) -> tuple[int | None, str | None]:
+        if name in self._owners:
+            return None, None
+        for offer in holders.values():  # any one's word: a rank whose part is empty cannot see an alias
+            if offer.alias_of is not None and self._owners.get(offer.alias_of) in holders:
+                self._owners[name] = self._owners[offer.alias_of]
+                return self._owners[name], offer.alias_of
         first = self._first_seen[name][1]
-        owner = min(first.mesh or holders, key=lambda rank: (self._load[rank], rank))
+        owner = self._owners[name] = min(first.mesh or holders, key=lambda rank: (self._load[rank], rank))
         self._load[owner] += first.nbytes
-        return owner
+        return owner, None
 
 
 class _Ranks:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ftsafe._sizes import parse_count, parse_size
+from ftsafe.checkpoint.other_saves import staging_in
 from ftsafe.checkpoint.shards import ShardOptions, ShardWriter
 from ftsafe.checkpoint.source import entries_of
-from ftsafe.checkpoint.staging import INDEX, publish, staging_in
+from ftsafe.checkpoint.staging import INDEX, publish
 
 _MOST_WORKERS_BY_DEFAULT = 4  # each may hold a shard in memory
 
@@ -24,7 +25,8 @@ def save_sharded(
 ) -> Path:
     """Write safetensors shards and their index to `folder`, in parallel, and return the path of the index.
 
-    `tensors` is a state dict or a lazy stream of `(name, tensor)`. A tied weight is stored once, under its first name.
+    `tensors` is a state dict or a lazy stream of `(name, tensor)`. A tied weight is stored once, under its first name,
+    and a warning gives the others.
     An earlier checkpoint in the folder stays whole until the new one is; other files are left alone.
     With a `torch.distributed` process `group`, every rank calls this and writes its share.
     `fsync=True` waits for the disk, so that the switch survives a power cut as well as a killed process.
@@ -43,12 +45,8 @@ def save_sharded(
 
 
 def _save_alone(tensors: Any, folder: Path, options: ShardOptions) -> None:
-    ties = {}
     with staging_in(folder) as staging, ShardWriter(staging, options) as writer:
-        for name, tensor, tied_to in entries_of(tensors, on_ranks=False):
-            if tied_to is None:
-                writer.add(name, tensor)
-            else:
-                ties[name] = tied_to
+        for name, tensor, alias_of in entries_of(tensors, on_ranks=False):
+            writer.add(name, tensor, alias_of)
             del tensor  # before the stream makes the next
-        publish(staging, writer.finish(), ties, options.fsync)
+        publish(staging, writer.finish(), writer.ties, options.fsync)

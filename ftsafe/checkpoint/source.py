@@ -1,22 +1,27 @@
-"""The caller's tensors, one at a time: checked, safe to keep until they are written, and with ties marked."""
+"""The caller's tensors, one at a time: checked, safe to keep until they are written, and with aliases marked.
+
+An alias is only a hint of a tie, since memory can change without torch seeing it. The writer compares the bytes.
+"""
 
 import sys
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ftsafe.checkpoint.file_format import DTYPE_CODES, RESERVED_NAME, memory_of
+from ftsafe.checkpoint.file_format import DTYPE_CODES, RESERVED_NAME
 
-_SAMPLE_BYTES = 4096
+_AT_REST: tuple[type, ...] = (dict, OrderedDict, list, tuple, type({}.items()), type(OrderedDict().items()))
+"""Reading these runs none of the caller's code. Any other mapping or collection may make its tensors on demand."""
 
 
 class Entry(NamedTuple):
     name: str
     tensor: Any
-    tied_to: str | None
-    """The earlier name of the very same tensor, if there is one."""
+    alias_of: str | None
+    """An earlier name for the same view of the same memory, if there is one."""
 
 
 def entries_of(tensors: Any, *, on_ranks: bool) -> Iterator[Entry]:
@@ -24,7 +29,7 @@ def entries_of(tensors: Any, *, on_ranks: bool) -> Iterator[Entry]:
         raise TypeError(
             f"tensors must be a state dict or an iterable of (name, tensor) pairs, not {type(tensors).__name__}"
         )
-    is_stream = not isinstance(tensors, Collection)
+    is_stream = type(tensors) not in _AT_REST
     names: set[str] = set()
     first_names: dict[Hashable, str] = {}
     for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:
@@ -41,7 +46,6 @@ def entries_of(tensors: Any, *, on_ranks: bool) -> Iterator[Entry]:
         elif is_stream:
             # The stream runs on before this tensor is written, and may fill the same buffer again.
             tensor = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            identity = identity and (identity, _sample(tensor))
         first_name = first_names.setdefault(identity, name) if identity else name
         del pair
         yield Entry(name, tensor, None if first_name == name else first_name)
@@ -71,11 +75,20 @@ def _check_tensor(name: str, tensor: Any, on_ranks: bool) -> None:
         raise ValueError(f"{name!r} is sparse or nested, and safetensors holds only dense tensors")
     if tensor.dtype not in DTYPE_CODES:
         raise ValueError(f"{name!r} has dtype {tensor.dtype}, which safetensors cannot hold")
+    if DTYPE_CODES[tensor.dtype] == "F4" and not tensor.dim():
+        raise ValueError(f"{name!r} is a pair of 4-bit floats with no dimension, which safetensors cannot describe")
     if is_distributed(tensor):
         if not on_ranks:
             raise ValueError(f"{name!r} is a DTensor: call save_sharded on every rank, with group=")
     elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"{name!r} has type {type(tensor).__name__}: save the plain tensors that it wraps")
+    elif tensor.numel() and not _has_its_memory(tensor):
+        raise ValueError(f"the memory of {name!r} has been freed, as FSDP does between calls, so it has no values")
+
+
+def _has_its_memory(tensor: Any) -> bool:
+    last = tensor.storage_offset() + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return bool(tensor.data_ptr() and (last + 1) * tensor.element_size() <= tensor.untyped_storage().nbytes())
 
 
 def _identity(tensor: Any, is_stream: bool) -> Hashable:
@@ -87,8 +100,3 @@ def _identity(tensor: Any, is_stream: bool) -> Hashable:
     storage = StorageWeakRef(local.untyped_storage())
     view = (local.storage_offset(), local.shape, local.stride(), local.dtype, local.is_conj(), local.is_neg())
     return storage, view, tensor._version if is_stream else None
-
-
-def _sample(tensor: Any) -> int:
-    """Tell refills of a buffer apart when torch did not see the write, as with numpy or `readinto`."""
-    return hash(memory_of(tensor)[:: tensor.nbytes // _SAMPLE_BYTES | 1].tobytes())

@@ -13,54 +13,44 @@ import json
 import os
 import re
 import shutil
-import sys
-import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import warnings
 from pathlib import Path
 
+from ftsafe._errors import FtsafeWarning
+from ftsafe.checkpoint.other_saves import serial_of, switching_alone
 from ftsafe.checkpoint.shards import Shard
 
 INDEX = "model.safetensors.index.json"
 _LONE_SHARD = "model.safetensors"
-_STAGING_PREFIX = ".ftsafe-staging-"
 _SHARD_NAME = re.compile(r"model(-\d{5,}-of-\d{5,})?(\.ftsafe-[0-9a-f]{12})?\.safetensors")
-
-
-@contextmanager
-def staging_in(folder: Path) -> Iterator[Path]:
-    """Yield an empty hidden folder. Other saves to `folder` wait until the block ends."""
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{str(folder)!r} is a file, and a checkpoint needs a folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
-        for abandoned in folder.glob(f"{_STAGING_PREFIX}*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
-        staging = folder / f"{_STAGING_PREFIX}{uuid.uuid4().hex[:12]}"
-        try:
-            staging.mkdir()
-            yield staging
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
 
 
 def publish(staging: Path, shards: list[Shard], ties: dict[str, str], fsync: bool) -> None:
     """Make the shards in `staging` the checkpoint of its parent folder."""
     if not shards:
         raise ValueError("there are no tensors to save")
+    if ties:  # before the switch, so that a program that turns warnings into errors keeps its old checkpoint
+        warnings.warn(
+            f"save_sharded stores a tied weight once, so these names are only in the index's tied_weights: "
+            f"{', '.join(f'{name!r} (as {first!r})' for name, first in ties.items())}. from_pretrained restores only "
+            "the ties that the model's class and config declare. Leave those out, and pass a clone() of any other",
+            FtsafeWarning,
+            stacklevel=4,
+        )
     folder, count = staging.parent, len(shards)
     names = [f"model-{n:05d}-of-{count:05d}.safetensors" for n in range(1, count + 1)] if count > 1 else [_LONE_SHARD]
     # Everything that needs disk space comes before the first switch.
     final = _Switch(staging, "final", dict(zip(names, shards, strict=True)), ties, fsync)
-    if any(os.path.lexists(folder / name) for name in names):
-        suffix = f".ftsafe-{staging.name.removeprefix(_STAGING_PREFIX)}.safetensors"
-        twins = {name.replace(".safetensors", suffix): _twin(staging, shard) for name, shard in final.shards.items()}
-        _Switch(staging, "interim", twins, ties, fsync).throw()
-    final.throw()
-    # The lone shard first: until it has gone, loaders read it rather than the index.
-    for stale in sorted(os.listdir(folder), key=lambda name: name != _LONE_SHARD):
-        if _SHARD_NAME.fullmatch(stale) and stale not in final.shards:
-            (folder / stale).unlink(missing_ok=True)
+    with switching_alone(staging):
+        if any(os.path.lexists(folder / name) for name in names):
+            suffix = f".ftsafe-{serial_of(staging)}.safetensors"
+            twins = {name.replace(".safetensors", suffix): _twin(staging, part) for name, part in final.shards.items()}
+            _Switch(staging, "interim", twins, ties, fsync).throw()
+        final.throw()
+        # The lone shard first: until it has gone, loaders read it rather than the index.
+        for stale in sorted(os.listdir(folder), key=lambda name: name != _LONE_SHARD):
+            if _SHARD_NAME.fullmatch(stale) and stale not in final.shards:
+                (folder / stale).unlink(missing_ok=True)
 
 
 class _Switch:
@@ -96,8 +86,11 @@ class _Switch:
 
     def _flush(self, *paths: Path) -> None:
         for path in paths if self._fsync else ():
-            with _opened(path) as descriptor:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
                 os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 def _twin(staging: Path, shard: Shard) -> Shard:
@@ -107,26 +100,3 @@ def _twin(staging: Path, shard: Shard) -> Shard:
     except OSError:  # a file system without hard links
         shutil.copyfile(staging / shard.file, staging / twin.file)
     return twin
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The kernel's lock, so that a killed writer leaves none behind. Not every file system has it."""
-    with ExitStack() as stack:
-        if sys.platform != "win32":
-            import fcntl
-
-            descriptor = stack.enter_context(_opened(folder))
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child may still have it open
-        yield
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)

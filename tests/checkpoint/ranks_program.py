@@ -13,7 +13,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import ftsafe
 from ftsafe.checkpoint import shards
@@ -62,6 +62,19 @@ def own_replicated_and_distributed_tensors_mix():
     return parts
 
 
+def an_alias_on_one_rank_alone_is_no_tie():
+    local = torch.zeros(2)
+
+    def stream():
+        yield "before", (spread := DTensor.from_local(local, mesh, [Shard(0)]))
+        local.numpy()[:] = rank
+        yield "after", spread
+
+    assert identical(save(stream(), "refilled"), {"before": torch.zeros(4), "after": torch.tensor([0.0, 0, 1, 1])})
+    views = {"split": DTensor.from_local(local, mesh, [Shard(0)]), f"own{rank}": local}
+    assert save(views, "views").keys() == {"split", "own0", "own1"}
+
+
 def failures_reach_every_rank_and_lose_nothing(parts):
     def contents():
         return {path.name: path.read_bytes() for path in (root / "mixed").iterdir()}
@@ -102,6 +115,7 @@ def failures_reach_every_rank_and_lose_nothing(parts):
 
 
 fsdp_model_equals_a_single_writers()
+an_alias_on_one_rank_alone_is_no_tie()
 failures_reach_every_rank_and_lose_nothing(own_replicated_and_distributed_tensors_mix())
 print("rank 0 saw it through", flush=True)
 os._exit(0)  # the group has lost a member, so it cannot be shut down in order

@@ -1,10 +1,13 @@
 import errno
+import fcntl
 import itertools
 import json
 import os
 import shutil
 import threading
+import warnings
 import weakref
+from collections import UserDict
 
 import pytest
 import torch
@@ -13,7 +16,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import ftsafe
-from ftsafe.checkpoint import shards
+from ftsafe._errors import FtsafeWarning
+from ftsafe.checkpoint import other_saves, shards
 from ftsafe.checkpoint.file_format import DTYPE_CODES
 from ftsafe.stress.trial import identical
 from support import LIMIT, run_program, spawn, wait_until
@@ -80,7 +84,9 @@ def test_every_dtype_that_safetensors_writes_gives_its_bytes(tmp_path):
 def test_a_tied_weight_is_stored_once_and_other_views_in_full(tmp_path, form):
     weight, wave = torch.nn.Parameter(torch.arange(9.0).view(3, 3)), torch.tensor([1j])
     kept = {"embed": weight, "row": weight[0], "turned": weight.T, "equal": weight.clone(), "imag": wave.conj().imag}
-    index = ftsafe.save_sharded(form(kept | {"head": weight.detach()}), tmp_path, 40)
+    with pytest.warns(FtsafeWarning, match=r"'head' \(as 'embed'\)") as caught:
+        index = ftsafe.save_sharded(form(kept | {"head": weight.detach()}), tmp_path, 40)
+    assert [warning.filename for warning in caught] == [__file__]
     assert identical(load(tmp_path), kept)
     assert json.loads(index.read_text())["metadata"]["tied_weights"] == {"head": "embed"}
 
@@ -102,6 +108,41 @@ def test_a_stream_that_reuses_memory_has_no_ties(tmp_path, refill, mode):
     with mode():
         ftsafe.save_sharded(stream(), tmp_path)
     assert identical(load(tmp_path), expected)
+
+
+@pytest.mark.parametrize("size", [8, "1GB"], ids=["first name on disk", "first name in memory"])
+@pytest.mark.parametrize("place", [0, 1 << 18, -1])
+def test_refills_that_differ_in_one_bit_are_not_tied(tmp_path, size, place):
+    buffer = torch.zeros((1 << 19) + 3)
+    expected = {"before": buffer.clone(), "after": buffer.clone()}
+    expected["after"][place] = -0.0
+
+    def stream():
+        yield "before", buffer
+        buffer.numpy()[place] = -0.0
+        yield "after", buffer
+
+    ftsafe.save_sharded(stream(), tmp_path, size)
+    found = load(tmp_path)
+    assert all(torch.equal(found[name].view(torch.int32), want.view(torch.int32)) for name, want in expected.items())
+
+
+def test_a_mapping_that_makes_its_tensors_on_demand_is_a_stream(tmp_path):
+    class Decompressing(UserDict):
+        buffer = torch.zeros(4)
+
+        def __getitem__(self, name):
+            return self.buffer.copy_(self.data[name])
+
+    ftsafe.save_sharded(Decompressing(filled(3, 0)), tmp_path)
+    assert identical(load(tmp_path), filled(3, 0))
+
+
+def test_where_warnings_are_errors_a_tie_keeps_the_old_checkpoint(tmp_path):
+    ftsafe.save_sharded(filled(2, 0), tmp_path)
+    with warnings.catch_warnings(action="error"), pytest.raises(FtsafeWarning, match="'second'"):
+        ftsafe.save_sharded(dict.fromkeys(["first", "second"], torch.ones(2)), tmp_path)
+    assert identical(load(tmp_path), filled(2, 0))
 
 
 def test_a_stream_is_read_only_one_shard_per_worker_ahead(tmp_path, monkeypatch):
@@ -183,7 +224,88 @@ def test_overwriting_works_without_hard_links_and_from_the_old_files_own_tensors
     assert identical(load(tmp_path), {f"new {name}": tensor for name, tensor in filled(2, 0).items()})
 
 
-def test_saves_to_one_folder_take_turns(tmp_path):
+@pytest.fixture(params=["flock", "no flock", "flock that binds one machine"])
+def file_system(request, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "no locks")
+
+    if request.param == "no flock":
+        monkeypatch.setattr(fcntl, "flock", refuse)
+    elif request.param != "flock":
+        machines = itertools.count()
+        monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+        monkeypatch.setattr(other_saves, "_whereabouts", lambda: (str(next(machines)), "0"))
+    return request.param
+
+
+@pytest.mark.parametrize("file_system", ["no flock", "flock that binds one machine"], indirect=True)
+def test_a_save_that_overtakes_another_leaves_its_shards_alone(tmp_path, file_system):
+    def stream():
+        for name, tensor in filled(3, 0).items():
+            yield name, tensor
+            assert identical(load(ftsafe.save_sharded(filled(3, 10), tmp_path, 16).parent), filled(3, 10))
+
+    ftsafe.save_sharded(stream(), tmp_path, 16, workers=1)
+    assert identical(load(tmp_path), filled(3, 0)) and len(files(tmp_path)) == 4
+
+
+@pytest.mark.parametrize("file_system", ["no flock", "flock that binds one machine"], indirect=True)
+def test_no_save_enters_anothers_switch(tmp_path, monkeypatch, file_system):
+    replace, refusals = os.replace, []
+
+    def replace_after_a_rivals_try(source, target):
+        with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="another save") as refusal:
+            patch.setattr(os, "replace", replace)
+            ftsafe.save_sharded(filled(2, 20), tmp_path, 16)
+        refusals.append(refusal)
+        replace(source, target)
+
+    ftsafe.save_sharded(filled(2, 0), tmp_path, 16)
+    monkeypatch.setattr(other_saves, "_PATIENCE", 0)
+    monkeypatch.setattr(os, "replace", replace_after_a_rivals_try)
+    ftsafe.save_sharded(filled(2, 10), tmp_path, 16)
+    assert len(refusals) == 6 and identical(load(tmp_path), filled(2, 10))
+
+
+def test_without_flock_another_process_is_spared_while_it_runs_and_cleared_up_once_killed(tmp_path):
+    output = run_program(f"""
+        import fcntl, glob, os, signal, torch, ftsafe
+        def refuse(*_):
+            raise OSError
+        fcntl.flock, folder, (heard, told) = refuse, {str(tmp_path)!r}, os.pipe()
+        def save_and_count():
+            ftsafe.save_sharded({{"w": torch.ones(4)}}, folder)
+            print(len(glob.glob(folder + "/.ftsafe-*")))
+        def stop(*_):
+            os.write(told, b"!")
+            signal.pause()
+
+        save_and_count()
+        for step in ("stream", "switch"):
+            if not (child := os.fork()):
+                os.replace = stop
+                ftsafe.save_sharded(map(stop, [0]) if step == "stream" else {{"w": torch.zeros(4)}}, folder)
+            os.read(heard, 1)
+            try:
+                if step == "stream":
+                    save_and_count()
+            finally:
+                os.kill(child, signal.SIGKILL)
+            os.wait()
+            save_and_count()
+    """)
+    assert output.split() == ["0", "1", "0", "0"]
+
+
+def test_what_another_machine_left_is_cleared_up_after_a_day(tmp_path):
+    (left := tmp_path / ".ftsafe-staging-0123456789ab-elsewhere-0-1-locked").mkdir()
+    ftsafe.save_sharded(filled(1, 0), tmp_path)
+    os.utime(left, (0, left.stat().st_mtime - 25 * 3600))
+    ftsafe.save_sharded(filled(1, 0), tmp_path)
+    assert not left.exists()
+
+
+def test_many_saves_to_one_folder_leave_one_whole(tmp_path, file_system):
     states = [filled(3, 10 * n) for n in range(4)]
     for saving in [spawn(ftsafe.save_sharded, state, tmp_path, 16) for state in states * 3]:
         saving.result(LIMIT)
@@ -218,7 +340,8 @@ def test_a_full_disk_and_a_killed_writer_lose_nothing(tmp_path):
     assert files(tmp_path) == before
 
 
-ONE = torch.ones(1)
+ONE, FREED = torch.ones(1), torch.ones(9)[3:]
+FREED.untyped_storage().resize_(0)
 
 
 @pytest.mark.parametrize(
@@ -232,6 +355,7 @@ ONE = torch.ones(1)
         ({"a": ONE.to("meta")}, {}, "'a' is on the meta device"),
         ({"a": ONE.to_sparse()}, {}, "'a' is sparse"),
         ({"a": ONE.to(torch.complex128)}, {}, "dtype torch.complex128"),
+        ({"a": FREED}, {}, "memory of 'a' has been freed"),
         ([ONE], {}, "pairs"),
         (torch.nn.ReLU(), {}, "state dict"),
         ({"a": ONE}, {"max_shard_size": "big"}, "max_shard_size must be"),
