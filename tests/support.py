@@ -16,6 +16,8 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 LIMIT = 30
 """Seconds to wait for something that must happen."""
+EFFORT = int(os.environ.get("FTSAFE_TEST_EFFORT", "1"))
+"""How many times more examples than in CI the generated tests try."""
 SHARING_SHIMS = [
     *("tokenizers", "transformers.chat_template", "accelerate.offload_hooks", "accelerate.offload_index"),
     *(f"transformers.shared_{name}" for name in ("tokenizer", "model", "pipeline")),

@@ -17,12 +17,14 @@ from torch.utils._device import _device_constructors
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._overrides.proxies import unproxied
 from ftsafe._sync.request import lookup
-from ftsafe._torch.dtype_rules import call_under, is_indifferent
+from ftsafe._torch.dtype_rules import call_under
 
 _KEY = "default dtype"
 _DEFAULTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SPELLINGS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 _process_default = unproxied(torch._C.get_default_dtype)
+_stock_range = unproxied(torch.range)
+_stock_nested_tensor = unproxied(torch._C._nested.nested_tensor)
 
 
 @contextmanager
@@ -51,6 +53,8 @@ def private_default_dtype(dtype: Any = None) -> Iterator[None]:
             mode.leave()
         else:
             scope.override(torch.Tensor, "__new__", staticmethod(_new_tensor))
+            scope.override(torch._C._nested, "nested_tensor", _new_nested_tensor)
+            scope.override(torch, "range", _range)
             mode.join()
 
     with Overrides(in_other_threads=_emulating) as scope:
@@ -92,8 +96,7 @@ class _Emulation(TorchFunctionMode):
         self._has_joined = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        dtype = None if is_indifferent(getattr(function, "__name__", "")) else lookup(_KEY)
-        if dtype is None:
+        if (dtype := lookup(_KEY)) is None:
             return function(*args, **(kwargs or {}))
         return call_under(dtype, _process_default(), function, args, kwargs or {})
 
@@ -124,13 +127,23 @@ def _put_modes(modes: list[Any]) -> None:
 
 def _new_tensor(kind: type, *args: Any, **kwargs: Any) -> Any:
     """`torch.Tensor(3, 4)` and `torch.Tensor([1, 2])`, which no mode sees."""
-    made = torch._C.TensorBase.__new__(kind, *args, **kwargs)
-    dtype = _thread_default()
-    if dtype is _process_default() or any(isinstance(arg, torch.Tensor) or torch.is_storage(arg) for arg in args):
-        return made
-    with torch._C.DisableTorchFunction():
-        if len(args) == 1 and hasattr(args[0], "__len__") and not isinstance(args[0], torch.Size):
-            remade = torch._C._VariableFunctions.tensor(args[0], dtype=dtype, device=made.device)
-        else:
-            remade = made.new_empty(made.shape, dtype=dtype)
-    return torch._C.TensorBase.__new__(kind, remade)
+    construct, dtype = torch._C.TensorBase.__new__, _thread_default()
+    is_alias = "other" in kwargs or "cdata" in kwargs or (len(args) == 1 and isinstance(args[0], torch.Tensor))
+    if is_alias or dtype is _process_default():
+        return construct(kind, *args, **kwargs)
+    with torch._C.DisableTorchFunction():  # `new` is the same constructor, with the dtype of its tensor for a default
+        made = construct(torch.Tensor).to(dtype).new(*args, **kwargs)
+    return made if kind is torch.Tensor else construct(kind, made)
+
+
+def _new_nested_tensor(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """No mode sees this constructor either. It takes the dtype that its first part has, or would have as a tensor."""
+    if not args and kwargs.get("dtype") is None and isinstance(tensors, list | tuple):
+        first = tensors[0] if tensors else []
+        kwargs["dtype"] = (first if isinstance(first, torch.Tensor) else torch.tensor(first, device="cpu")).dtype
+    return _stock_nested_tensor(tensors, *args, **kwargs)
+
+
+def _range(*args: Any, **kwargs: Any) -> Any:
+    """Nor this factory."""
+    return call_under(_thread_default(), _process_default(), _stock_range, args, kwargs)

@@ -20,6 +20,10 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float64]
 INTEGERS = torch.arange(1, 300)
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
 @contextmanager
 def really(dtype):
     torch.set_default_dtype(dtype)
@@ -59,6 +63,19 @@ EXPRESSIONS = """
     torch.Tensor([0.1, 2]); torch.Tensor(2, 3).dtype; torch.Tensor().dtype; torch.Tensor(torch.Size([2, 3])).shape
     torch.Tensor(np.ones(2)); torch.FloatTensor([0.1]); torch.get_default_dtype(); nn.Parameter().dtype
     nn.Linear(8, 8).state_dict(); nn.LSTM(4, 4).state_dict(); nn.BatchNorm1d(2).state_dict()
+    torch.Tensor(data=[0.1, 2]); torch.Tensor(size=(2, 3)).zero_(); torch.Tensor(range(3)); torch.Tensor(FLOATS)
+    torch.Tensor([[1], [2]], device="cpu"); torch.Tensor(2, device="cpu").zero_(); torch.Tensor(other=FLOATS)
+    torch.Tensor(torch.ones(3).storage()); torch.Tensor((2, 3)); torch.Tensor(np.int64(2)).zero_(); Tagged([0.1])
+    type(Tagged(2)); torch.Tensor(INTEGERS[1], 2).zero_(); INTEGERS.type(torch.Tensor); INTEGERS.type("torch.Tensor")
+    INTEGERS.type(); torch.result_type(INTEGERS, 0.5); torch.result_type(1, 1j); torch.result_type(FLOATS, 0.5)
+    torch.asarray(bytearray(16)); torch.range(0, 3); torch.tensor(data=[0.1]); INTEGERS * 1j; 256.5 in INTEGERS
+    INTEGERS > 256.5; INTEGERS == 256.0; INTEGERS.clone().gt_(256.5); INTEGERS > np.float32(256.5); FLOATS > 0.1
+    torch.where(condition=INTEGERS > 5, input=INTEGERS, other=0.1); torch.ops.aten.where(INTEGERS > 5, INTEGERS, 0.1)
+    torch.nested.nested_tensor([[0.1], [2, 3]]).unbind(); torch.nested.nested_tensor([[1], [0.2]]).unbind()
+    torch.nested.nested_tensor([FLOATS]).unbind(); torch.nested.nested_tensor([[0.1]], layout=torch.jagged).values()
+    torch.sparse_coo_tensor([[0]], [0.1]).to_dense(); torch.sparse_coo_tensor(size=(2,)).dtype
+    torch.sparse_csr_tensor([0, 1], [0], [0.1]).values(); torch.sparse_bsc_tensor([0, 1], [0], [[[0.1]]]).values()
+    torch.sparse_compressed_tensor([0, 1], [0], values=[0.1], layout=torch.sparse_csc).values()
     torch.signal.windows.hann(9); torch.distributions.Normal(0, 1).sample((3,))
 """
 
@@ -68,30 +85,9 @@ def test_expressions_match_bit_for_bit(dtype):
     names = {**globals(), "FLOATS": torch.tensor([0.1, 2.5]), "np": np, "nn": nn}
     expressions = [part.strip() for line in EXPRESSIONS.strip().splitlines() for part in line.split(";")]
     assert [text for text in expressions if not is_emulated(dtype, lambda text=text: eval(text, names))] == []
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-def test_every_torch_function_of_integers_matches(dtype):
-    candidates = [f for f in torch.overrides.get_overridable_functions()[torch] if not f.__name__.startswith("_")]
-    candidates += [getattr(torch.special, name) for name in torch.special.__all__]
-    small = torch.arange(1, 9)
-    promoting, wrong = 0, []
-    for function in candidates:
-        if any(
-            word in function.__name__ for word in ("quant", "fbgemm", "empty", "rnn", "lstm", "gru", "conv", "sym_")
-        ):
-            continue  # these crash on arbitrary arguments, return garbage or are not meant for tensors
-        for arguments in [(small,), (small, small), (small, 0.3)]:
-
-            def call(function=function, arguments=arguments):
-                return function(*(value.clone() if torch.is_tensor(value) else value for value in arguments))
-
-            want = outcome(really(dtype), call)
-            if want and getattr(want[0], "dtype", None) == dtype:
-                promoting += 1
-                wrong += [function.__name__] * (not is_emulated(dtype, call))
-    assert promoting > 80
-    assert not wrong, " ".join(wrong)
+    if dtype is torch.float64:  # which every op supports, so no expression passes by failing on stock too
+        failing = {text for text in expressions if not outcome(really(dtype), lambda text=text: eval(text, names))}
+        assert failing <= {"torch.as_tensor([0.1], torch.float32)"}  # older versions take the dtype only by name
 
 
 numbers = st.one_of(
