@@ -15,6 +15,7 @@ from functools import cache, reduce
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = Callable[..., Any]
 
@@ -29,9 +30,12 @@ _CONSTRUCTORS = {
 }
 _PROMOTING_WITHOUT_A_POINTWISE_TAG = {
     *("truediv", "floordiv", "mod", "divide", "true_divide", "floor_divide", "multiply", "subtract", "rsub"),
-    *("logsumexp", "cumulative_trapezoid", "trapezoid", "trapz", "pairwise_distance", "cov", "corrcoef", "gradient"),
-    *("tanhshrink", "softsign", "clip", "angle", "sigmoid", "tanh", "mvlgamma", "polygamma", "result_type"),
-    *("local_response_norm", "native_dropout_backward", "triplet_margin_with_distance_loss"),
+    *("logsumexp", "clip", "angle", "sigmoid", "tanh", "mvlgamma", "polygamma", "result_type"),
+}
+# These do a part of their arithmetic in integers, so the rules apply to the steps that they are made of.
+_COMPOSITES = {
+    *("rdiv", "gradient", "cumulative_trapezoid", "trapezoid", "trapz", "pairwise_distance", "cov", "corrcoef"),
+    *("tanhshrink", "softsign", "local_response_norm", "triplet_margin_with_distance_loss"),
     *(f"{name}_loss" for name in ("cosine_embedding", "margin_ranking", "poisson_nll", "triplet_margin")),
 }
 _COMPARISONS = {
@@ -83,6 +87,8 @@ def _rule_for(full_name: str) -> tuple[str, Callable[[_Call], Any] | None]:
         return name, _construct
     if name in _OWN_RULES:
         return name, _OWN_RULES[name]
+    if bare in _COMPOSITES:
+        return name, _step_by_step
     if bare in _COMPARISONS:
         return name, _compare
     if name[-1:] == "_" and name[-2:] != "__":  # in place, so the dtype is settled
@@ -184,9 +190,30 @@ def _convert(call: _Call) -> Any:
     return call.args[0].to(torch._C.TensorBase.__new__(torch.Tensor).device, call.dtype)
 
 
-def _divide_into(call: _Call) -> Any:
-    """`x / tensor` takes the tensor's reciprocal first, whatever `x` is."""
-    return call.run() if _is_inexact(call.args[0].dtype) else call.function(call.args[0].to(call.dtype), *call.args[1:])
+def _step_by_step(call: _Call) -> Any:
+    if not any(isinstance(value, torch.Tensor) and not _is_inexact(value.dtype) for value in call.arguments):
+        return call.run()
+    # Not `with`, which also sets flags that are process-wide.
+    torch._C._push_on_torch_dispatch_stack(_Steps(call.dtype, call.process_default))
+    try:
+        return call.run()
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+class _Steps(TorchDispatchMode):
+    def __init__(self, dtype: Any, process_default: Any) -> None:
+        super().__init__()
+        self._defaults = dtype, process_default
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:  # or its first use would import dynamo
+        return False
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):  # in inference mode
+            return _step_by_step(_Call("", function.decompose, args, kwargs or {}, *self._defaults))
+        return call_under(*self._defaults, function, args, kwargs or {})
 
 
 def _draw_integers(call: _Call) -> Any:
@@ -281,4 +308,4 @@ def _complex(dtype: Any) -> Any:
     return _COMPLEX.get(dtype, torch.complex64)
 
 
-_OWN_RULES = {"type": _convert, "__rdiv__": _divide_into, "randint": _draw_integers}
+_OWN_RULES = {"type": _convert, "randint": _draw_integers}

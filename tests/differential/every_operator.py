@@ -78,6 +78,8 @@ def samples_of(op):
         if op.supports_dtype(dtype, "cpu"):
             for sample in itertools.islice(op.sample_inputs("cpu", dtype), SAMPLES):
                 yield (sample.input, *sample.args), {**sample.kwargs}
+                if dtype is torch.int64 and torch.is_tensor(sample.input) and sample.input.dtype is dtype:
+                    yield (sample.input * 37, *sample.args), {**sample.kwargs}  # beyond what bfloat16 holds exactly
                 if "dtype" in sample.kwargs:
                     yield (sample.input, *sample.args), {k: v for k, v in sample.kwargs.items() if k != "dtype"}
     if isinstance(op, database.BinaryUfuncInfo) or op.name in ("bucketize", "searchsorted", "isin", "clamp"):

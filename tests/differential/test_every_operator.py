@@ -4,8 +4,8 @@ import pytest
 
 from support import EFFORT, run_python
 
-# Given integers, these two do a part of their arithmetic before they promote, so the last bit can differ.
-ROUND_DIFFERENTLY = {"nn.functional.softsign", "native_dropout_backward"}
+# Internal, and meant for floats: given integers it rounds in another order.
+ROUND_DIFFERENTLY = {"native_dropout_backward"}
 
 
 @pytest.mark.every_stack
