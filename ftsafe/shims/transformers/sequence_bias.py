@@ -1,9 +1,8 @@
 """The first call fills the processor's bias in place, starting from zeros, and a second first call zeroes it again.
 
-The tables are built on a copy, and the shared processor only ever gets finished ones.
+The tables are built aside, and the shared processor only ever gets finished ones.
 """
 
-from copy import copy
 from types import ModuleType
 from typing import Any
 
@@ -20,9 +19,21 @@ def apply(module: ModuleType, patch: Patch) -> None:
     patch.wrap(processor, "_prepare_bias_variables", _published_when_done)
 
 
+class _Draft:
+    """Reads as the processor does, and keeps what is stored on it."""
+
+    __slots__ = ("__dict__", "_original")
+
+    def __init__(self, original: object) -> None:
+        self._original = original
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
 def _published_when_done(prepare: Function) -> Function:
     def prepare_aside(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        draft = copy(self)
+        draft = _Draft(self)
         prepare(draft, *args, **kwargs)
         for name in sorted(vars(draft), key=lambda name: name == _IS_READY):
             setattr(self, name, getattr(draft, name))
