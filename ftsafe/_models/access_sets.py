@@ -2,19 +2,24 @@
 
 Classes are judged once. The tree is walked again for later calls, so that an adapter, hook or layer added since is
 not missed, but only while another thread is inside some model: a thread that is alone pays for no walk.
+
+What is remembered about classes refers to them weakly, since a class can own weights, as a parametrized layer's does.
 """
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
+from weakref import ref
 
 from torch.nn import Module
 
 from ftsafe._models.conditions import Condition, Options, condition_of, hook_writes, hooks_on, option_writes
 from ftsafe._models.stores import Store, reach, stores_by_class
 from ftsafe._sync.modes import Access, writing
+
+Kind = ref[type]
 
 
 class Write(NamedTuple):
@@ -49,13 +54,14 @@ class Tree:
         self.modules = list(by_id.values())
         self._types = list(map(type, self.modules))
         self.classes = frozenset(self._types)
+        self.kinds: frozenset[Kind] = frozenset(map(ref, self.classes))
 
-    def modules_of(self, classes: Container[type]) -> Iterator[Any]:
-        return compress(self.modules, map(classes.__contains__, self._types))
+    def modules_of(self, kinds: Iterable[Kind]) -> Iterator[Any]:
+        return compress(self.modules, map({kind() for kind in kinds}.__contains__, self._types))
 
     def configs(self) -> list[int]:
         """Return the ids of the configs, which other models may share."""
-        models = self.modules_of(_classes_with_config(self.classes))
+        models = self.modules_of(_kinds_with_config(self.kinds))
         return [id(model.__dict__.get("config", model)) for model in models]
 
     def everything(self) -> set[int]:
@@ -94,10 +100,16 @@ def access_of_block(*targets: Any) -> Access:
 
 def writes(tree: Tree, target: Any, entry: str, options: Options) -> Iterator[Write]:
     """Yield why `target.entry(**options)` must run alone. Nothing if it need not."""
-    root: Any = type(target)
-    if plan := _plan(root, entry, tree.classes):
+    try:
+        yield from _known_writes(tree, target, entry, options)
+    except Exception as error:  # from the program's own objects, and perhaps on a bystander's thread
+        yield Write(f"its arguments or attributes could not be judged ({type(error).__name__})", reaches_config=True)
+
+
+def _known_writes(tree: Tree, target: Any, entry: str, options: Options) -> Iterator[Write]:
+    if plan := _plan(ref(type(target)), entry, tree.kinds):
         for owner in [*tree.parts[:1], *tree.modules_of(plan)]:
-            for condition, found in plan.get(type(owner), ()):
+            for condition, found in plan.get(ref(type(owner)), ()):
                 if condition(owner, options):
                     yield from found
     for reason in option_writes(target, entry, options):
@@ -107,7 +119,8 @@ def writes(tree: Tree, target: Any, entry: str, options: Options) -> Iterator[Wr
 
 
 @lru_cache(maxsize=256)
-def _plan(root: type, entry: str, classes: frozenset[type]) -> dict[type, list[tuple[Condition, list[Write]]]]:
+def _plan(root_kind: Any, entry: str, kinds: frozenset[Any]) -> dict[Kind, list[tuple[Condition, list[Write]]]]:
+    root, classes = root_kind(), frozenset(kind() for kind in kinds)
     plan: dict[type, dict[Condition, list[Write]]] = {}
     for kind, stores in stores_by_class(root, entry, classes).items():
         for store in sorted(stores):
@@ -118,7 +131,7 @@ def _plan(root: type, entry: str, classes: frozenset[type]) -> dict[type, list[t
             if _reconfigures(path):
                 write = Write(f"{root.__name__} may call {'.'.join(path)}()")
                 plan.setdefault(root, {}).setdefault(_is_module_called(path[0]), []).append(write)
-    return {kind: list(by_condition.items()) for kind, by_condition in plan.items()}
+    return {ref(kind): list(by_condition.items()) for kind, by_condition in plan.items()}
 
 
 def _write_for(kind: type, store: Store) -> Write:
@@ -148,5 +161,5 @@ def _helpers_of(pipeline: Any) -> list[Any]:
 
 
 @lru_cache(maxsize=256)
-def _classes_with_config(classes: frozenset[type]) -> frozenset[type]:
-    return frozenset(kind for kind in classes if hasattr(kind, "config_class"))
+def _kinds_with_config(kinds: frozenset[Kind]) -> frozenset[Kind]:
+    return frozenset(kind for kind in kinds if hasattr(kind(), "config_class"))

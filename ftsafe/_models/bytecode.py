@@ -48,7 +48,10 @@ _Slot = Path | _Name | str | list[Any] | None  # a str is a string constant, and
 @lru_cache(maxsize=8192)
 def uses(code: CodeType, argument: str) -> Uses:
     found = Uses()
-    _Pass(code, {argument: ()}, found).run()
+    try:
+        _Pass(code, {argument: ()}, found).run()
+    except Exception:  # bytecode of a shape that is not known here, which may store anything
+        found.stores.add(("*",))
     return found
 
 

@@ -2,7 +2,8 @@
 
 A store that is not listed here always makes its model take turns, so a gap in this file costs parallelism and never
 a result. The exceptions are `option_writes` and `hook_writes`, for code that `stores` cannot reach from the model.
-Nothing here may raise, or depend on what the call itself writes: another thread may be asking, half way through it.
+Nothing here may depend on what the call itself writes: another thread may be asking, half way through it. An option
+can be any object, such as a tensor of scales, so its value is read only through `is` and `_differs`.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -41,6 +42,11 @@ def always(module: Any, options: Options) -> bool:
     return True
 
 
+def _differs(value: object, *defaults: object) -> bool:
+    """Say whether an option may be other than None and `defaults`, without running any code of its own."""
+    return value is not None and not (type(value) in (bool, int, float, str) and value in defaults)
+
+
 def _setting(model: Any, options: Options, name: str) -> Any:
     """Return a generation setting, wherever the caller or the model gives it."""
     configs = options.get("generation_config"), getattr(model, "generation_config", None)
@@ -63,7 +69,9 @@ def _infers_problem_type(model: Any, options: Options) -> bool:
 
 def _captures_outputs(model: Any, options: Options) -> bool:
     names = [f"output_{kind}" for kind in ("attentions", *(getattr(model, "_can_record_outputs", None) or ()))]
-    return any(_setting(model, options, name) or _has("config", name)(model, options) for name in names)
+    return any(
+        _differs(_setting(model, options, name), False) or _has("config", name)(model, options) for name in names
+    )
 
 
 def _has(*path: str) -> Condition:
@@ -79,7 +87,7 @@ def _has_yet_to_choose_compiling(model: Any, options: Options) -> bool:
 
 
 def _aligns_tokens(model: Any, options: Options) -> bool:
-    return bool(_setting(model, options, "return_token_timestamps"))
+    return _differs(_setting(model, options, "return_token_timestamps"), False)
 
 
 def _switches_experts(model: Any, options: Options) -> bool:
@@ -91,7 +99,7 @@ def _switches_experts(model: Any, options: Options) -> bool:
 
 
 def _keeps_cache(model: Any, options: Options) -> bool:
-    return _setting(model, options, "cache_implementation") not in (None, "dynamic", "offloaded", "quantized")
+    return _differs(_setting(model, options, "cache_implementation"), "dynamic", "offloaded", "quantized")
 
 
 def _adapter_configs(model: Any) -> list[Any]:
@@ -123,8 +131,8 @@ _CONDITIONS: list[tuple[str, str, Condition | None]] = [
     ("_get_cache", "_cache", _keeps_cache),
     ("_prepare_cache_for_generation", "_cache", _keeps_cache),
     ("CLIPAttention", "is_causal", _uses_flash_attention),
-    *((f"{replica_set}Stack", "embed_tokens", _has("model_parallel")) for replica_set in ("T5", "MT5")),
-    *((f"{replica_set}ForConditionalGeneration", "lm_head", _has("model_parallel")) for replica_set in ("T5", "MT5")),
+    *((f"{prefix}Stack", "embed_tokens", _has("model_parallel")) for prefix in ("T5", "MT5")),
+    *((f"{prefix}ForConditionalGeneration", "lm_head", _has("model_parallel")) for prefix in ("T5", "MT5")),
     ("WhisperGenerationMixin", "_attn_implementation", _aligns_tokens),
     ("set_experts_implementation", "", _switches_experts),
     ("ModernBertModel", "_attn_implementation", _captures_outputs),
@@ -160,16 +168,16 @@ def option_writes(model: Any, entry: str, options: Options) -> Iterator[str]:
     if entry == "generate":
         if _setting(model, options, "assistant_early_exit") is not None:
             yield "assistant_early_exit lowers config.num_hidden_layers"
-        if _setting(model, options, "speculation_type") == "dflash":
+        if isinstance(speculation := _setting(model, options, "speculation_type"), str) and speculation == "dflash":
             yield "dflash speculation replaces the norm of the input embeddings"
         if options.get("assistant_tokenizer") is not None:
             yield "an assistant with its own tokenizer has its embeddings replaced"
     for name, value in options.items():
-        if name.endswith("attention_kwargs") and isinstance(value, dict) and value.get("scale", 1) != 1:
+        if name.endswith("attention_kwargs") and isinstance(value, dict) and _differs(dict.get(value, "scale"), 1):
             yield f"{name}['scale'] rescales the LoRA layers"
-    if options.get("lora_scale") not in (None, 1):
+    if _differs(options.get("lora_scale"), 1):
         yield "lora_scale rescales the text encoder's LoRA layers"
-    if options.get("debug_io"):
+    if _differs(options.get("debug_io"), False):
         yield "debug_io wraps every forward"
 
 

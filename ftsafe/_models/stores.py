@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from types import FunctionType
 from typing import NamedTuple
-
-from torch.nn import Module
+from weakref import ref
 
 from ftsafe._models.bytecode import Path, uses
 from ftsafe._patching.redirect import unredirected
@@ -23,6 +22,8 @@ class Store(NamedTuple):
     """The qualified name of the function that makes it."""
     path: Path
     is_in_place: bool
+    module: str
+    """The name of the module that defines the function."""
 
 
 class Reach(NamedTuple):
@@ -32,6 +33,8 @@ class Reach(NamedTuple):
 
 def stores_by_class(root: type, entry: str, classes: frozenset[type]) -> dict[type, set[Store]]:
     """Return the stores that `root.entry` may lead to, in a tree whose objects are of `classes`."""
+    from torch.nn import Module  # not at the top, because tokenizers are judged here too and need no torch
+
     found: dict[type, set[Store]] = {}
     pending = [(root, entry), *((kind, "forward") for kind in classes)]
     followed = {*dir(Module), *dir(dict)}  # `self.weight.to(...)` is no call of a model's `to`
@@ -46,9 +49,15 @@ def stores_by_class(root: type, entry: str, classes: frozenset[type]) -> dict[ty
     return found
 
 
-@lru_cache(maxsize=4096)
 def reach(kind: type, method: str) -> Reach:
     """Return what `method` and all that it calls do to `self`."""
+    return _reach(ref(kind), method)  # weakly: a class can own weights, as those that parametrizations make do
+
+
+@lru_cache(maxsize=4096)
+def _reach(weak_kind: ref[type], method: str) -> Reach:
+    kind = weak_kind()
+    assert kind is not None
     stores: set[Store] = set()
     loads: set[Path] = set()
     pending = [(function, 0) for function in _definitions(kind, method)[:1]]
@@ -61,10 +70,11 @@ def reach(kind: type, method: str) -> Reach:
         function = unredirected(function)
         code = function.__code__
         pending += [(inner, position) for inner in _decorated_by(function)]
-        if position >= code.co_argcount or _is_left_out(function):
+        home = str(function.__globals__.get("__name__"))
+        if position >= code.co_argcount or home.startswith(("torch.", "ftsafe._", "ftsafe.shims.")):
             continue
         found = uses(code, code.co_varnames[position])
-        stores.update(Store(code.co_qualname, path, path in found.in_place) for path in found.stores)
+        stores.update(Store(code.co_qualname, path, path in found.in_place, home) for path in found.stores)
         loads |= found.loads
         for name in {path[0] for path in found.loads}.union(_LOOKED_UP_BY_NAME.get(code.co_name, ())):
             pending += [(own, 0) for own in _definitions(kind, name)[:1]]
@@ -100,8 +110,3 @@ def _enclosed(function: FunctionType) -> dict[str, object]:
         except ValueError:  # not assigned yet
             continue
     return values
-
-
-def _is_left_out(function: FunctionType) -> bool:
-    home = str(function.__globals__.get("__name__"))
-    return home.startswith(("torch.", "ftsafe._", "ftsafe.shims."))
