@@ -24,7 +24,10 @@ def warn(message: str) -> None:
     import warnings  # see ftsafe.auto
 
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("ftsafe._", "ftsafe.shims", "contextlib")):
+    while frame.f_back and (
+        frame.f_globals.get("__name__", "").startswith(("ftsafe._", "ftsafe.shims", "contextlib"))
+        or frame.f_code.co_filename == "<ftsafe route>"  # generated code, which has the globals of what it wraps
+    ):
         frame = frame.f_back
         level += "importlib._bootstrap" not in frame.f_code.co_filename  # `warnings` does not count those
     warnings.warn(message, FtsafeWarning, stacklevel=level)

@@ -9,7 +9,6 @@ a time. Methods that do not go through `__call__`, such as `generate`, are wrapp
 import re
 from collections.abc import Callable
 from functools import cache, partial
-from inspect import isgeneratorfunction
 from types import FunctionType, NoneType
 from typing import Any
 from weakref import finalize, ref
@@ -20,7 +19,7 @@ from torch.nn import Module
 from ftsafe._models.calls import call_locked
 from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._patching.patch import Function, Patch, expect
-from ftsafe._patching.subclasses import for_each_subclass
+from ftsafe._patching.subclasses import wrap_in_subclasses
 from ftsafe._process.fork import LeafLock
 from ftsafe._torch.eager import never_compiled, stays_eager
 
@@ -103,26 +102,21 @@ def gate_methods(patch: Patch, base: type, entries: str) -> None:
     """Send the methods that match `entries` through the gate, in `base`, its subclasses and their mixins."""
     is_entry = re.compile(entries).fullmatch
 
-    def gate_class(kind: type) -> None:
-        for name, value in vars(kind).copy().items():
-            if isinstance(value, FunctionType) and is_entry(name) and not isgeneratorfunction(value):
-                patch.wrap(kind, name, _gating(name, base))
+    def choose(kind: type, name: str, method: FunctionType) -> Function | None:
+        return _gated(name, method, base) if is_entry(name) else None
 
     patch.on_undo(propagation_hooks.use())
-    for_each_subclass(patch, base, gate_class, leave_out=Module.__mro__)
+    wrap_in_subclasses(patch, base, choose, leave_out=Module.__mro__, mark=stays_eager)
 
 
-def _gating(entry: str, base: type) -> Callable[[Function], Function]:
-    def gating(method: Function) -> Function:
-        @stays_eager
-        def gated(*args: Any, **kwargs: Any) -> Any:
-            if not args or not isinstance(args[0], base):  # a mixin serves other classes too
-                return method(*args, **kwargs)
-            return call_locked(args[0], entry, method, args[1:], kwargs)
+def _gated(entry: str, method: Function, base: type) -> Function:
+    @stays_eager
+    def gated(*args: Any, **kwargs: Any) -> Any:
+        if not args or not isinstance(args[0], base):  # a mixin serves other classes too
+            return method(*args, **kwargs)
+        return call_locked(args[0], entry, method, args[1:], kwargs)
 
-        return gated
-
-    return gating
+    return gated
 
 
 def add_interceptors(root: Module) -> list[Interceptor]:

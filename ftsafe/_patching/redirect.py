@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import cache
-from types import CodeType, FunctionType
+from functools import lru_cache
+from types import CellType, CodeType, FunctionType
 
 from ftsafe._process.fork import LeafLock
 
@@ -60,7 +60,8 @@ class Redirect:
         # inspect follows __wrapped__, so signatures and source stay upstream's.
         vars(function).setdefault("__wrapped__", self.original)
         if parameter not in self._trampolines:
-            self._trampolines[parameter] = _trampoline(unredirected(function).__code__, parameter)
+            code = unredirected(function).__code__
+            self._trampolines[parameter] = forwarding_code(code, parameter, code.co_freevars)
         _set_code(function, self._trampolines[parameter])
 
 
@@ -90,15 +91,18 @@ def unredirected(function: FunctionType) -> FunctionType:
 
 
 def clone(
-    function: FunctionType, code: CodeType | None = None, namespace: dict[str, Any] | None = None
+    function: FunctionType,
+    code: CodeType | None = None,
+    namespace: dict[str, Any] | None = None,
+    closure: tuple[CellType, ...] | None = None,
 ) -> FunctionType:
-    """Copy a function, optionally with other code or other globals."""
+    """Copy a function, optionally with other code, globals or closure."""
     twin = FunctionType(
         code or function.__code__,
         function.__globals__ if namespace is None else namespace,
         function.__name__,
         function.__defaults__,
-        function.__closure__,
+        closure or function.__closure__,
     )
     twin.__kwdefaults__ = function.__kwdefaults__
     for name in ("__qualname__", "__module__", "__doc__"):
@@ -106,15 +110,18 @@ def clone(
     # From 3.14 annotations are computed on demand, and computing them early can fail.
     lazy = getattr(function, "__annotate__", None)
     setattr(twin, *(("__annotate__", lazy) if lazy else ("__annotations__", function.__annotations__)))
+    if parameters := getattr(function, "__type_params__", None):
+        setattr(twin, "__type_params__", parameters)  # noqa: B010 (from Python 3.12)
     vars(twin).update(vars(function))
     return twin
 
 
-def _trampoline(code: CodeType, parameter: str) -> CodeType:
-    """Return code that takes the arguments that `code` takes, and forwards them to the redirect in `parameter`.
+def forwarding_code(code: CodeType, link: str, free_variables: tuple[str, ...], by_name: bool = False) -> CodeType:
+    """Return code that takes the arguments that `code` takes, and passes them to `link.target`.
 
-    The parameters are the same because dynamo reads them from the code object. So a redirect's target gets every
-    parameter that can be positional as a positional argument, with defaults filled in.
+    `link` is one of `free_variables`, or else a new keyword parameter. The other parameters are the same because dynamo
+    reads them from the code object, so the target gets defaults filled in. It gets by position each argument that can
+    go by position or, with `by_name`, only the first and those that must.
     """
     names = iter(code.co_varnames)
     positional = [next(names) for _ in range(code.co_argcount)]
@@ -122,25 +129,29 @@ def _trampoline(code: CodeType, parameter: str) -> CodeType:
     star = [f"*{next(names)}"] if code.co_flags & _CO_VARARGS else []
     stars = [f"**{next(names)}"] if code.co_flags & _CO_VARKEYWORDS else []
 
-    call = f"{parameter}.target({', '.join([*positional, *star, *(f'{name}={name}' for name in keywords), *stars])})"
+    unnamed = max(code.co_posonlyargcount, 1) if by_name and not star else len(positional)
+    named = [f"{name}={name}" for name in (*positional[unnamed:], *keywords)]
+    call = f"{link}.target({', '.join([*positional[:unnamed], *star, *named, *stars])})"
     if code.co_posonlyargcount:
         positional.insert(code.co_posonlyargcount, "/")
-    signature = ", ".join([*positional, *(star or ["*"]), parameter, *keywords, *stars])
+    if link not in free_variables:
+        keywords.insert(0, link)
+    signature = ", ".join([*positional, *(star or ["*"] * bool(keywords)), *keywords, *stars])
     body = f"(yield from {call})" if code.co_flags & _CO_GENERATOR else call
-    return _compiled(code.co_qualname, signature, body, len(code.co_freevars))
+    # A new object each time, since dynamo keeps what it has compiled on the code.
+    return _compiled(signature, body, free_variables).replace(co_name=code.co_name, co_qualname=code.co_qualname)
 
 
-@cache
-def _compiled(name: str, signature: str, body: str, free_variables: int) -> CodeType:
-    cells = [f"_cell{number}" for number in range(free_variables)]  # Python insists on as many as the function has
+@lru_cache(maxsize=512)
+def _compiled(signature: str, body: str, free_variables: tuple[str, ...]) -> CodeType:
     source = (
-        f"def outer({', '.join(cells)}):\n"
+        f"def outer({', '.join(free_variables)}):\n"
         f" def trampoline({signature}):\n"
-        f"  {'nonlocal ' + ', '.join(cells) if cells else 'pass'}\n"
+        f"  {'nonlocal ' + ', '.join(free_variables) if free_variables else 'pass'}\n"
         f"  return {body}\n"
         " return trampoline"
     )
     namespace: dict[str, Any] = {}
     exec(compile(source, "<ftsafe route>", "exec"), namespace)
-    code: CodeType = namespace["outer"](*cells).__code__
-    return code.replace(co_name=name.rpartition(".")[2], co_qualname=name)
+    code: CodeType = namespace["outer"](*free_variables).__code__
+    return code

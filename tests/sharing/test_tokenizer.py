@@ -1,4 +1,5 @@
 import copy
+import gc
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +10,10 @@ import transformers
 from tokenizers import normalizers, processors
 
 import ftsafe
+from ftsafe._sync import waits
 from ftsafe.shims.transformers import _backends
-from ftsafe.stress.scenarios._sharing import WORDS, word_tokenizer
-from support import LIMIT, elsewhere, spawn
+from ftsafe.stress.scenarios._sharing import WORDS, word_backend, word_tokenizer
+from support import LIMIT, elsewhere, spawn, wait_until
 
 pytestmark = pytest.mark.every_stack
 TEXT = f"{WORDS} </s> The <new>"
@@ -113,8 +115,7 @@ def test_with_no_spare_left_a_call_waits_for_the_tokenizer(gated, monkeypatch):
     alone = tokenizer.encode(TEXT)
     with busy(tokenizer):
         waiting = spawn(tokenizer.encode, TEXT)
-        with pytest.raises(TimeoutError):
-            waiting.result(0.1)
+        wait_until(lambda: waits.graph.contended)
     assert waiting.result(LIMIT) == alone
 
 
@@ -141,6 +142,79 @@ def test_as_target_tokenizer_covers_its_own_workers_and_no_bystander(gated):
         assert elsewhere(tokenizer, "the")["input_ids"] == [3, 5]
         assert pool.submit(tokenizer, "the").result(LIMIT)["input_ids"] == [4, 5]
         assert tokenizer("the")["input_ids"] == [4, 5]
+
+
+def test_a_subclass_runs_as_itself_beside_another_call(gated):
+    selves, closed = [], []
+
+    class Owning(Pausing):
+        def __call__(self, *args, **kwargs):
+            selves.append(id(self))
+            return super().__call__(*args, **kwargs)
+
+        def __del__(self):
+            closed.append(id(self))
+
+    tokenizer = word_tokenizer(Owning)
+    with busy(tokenizer):
+        assert len(elsewhere(tokenizer, WORDS)["input_ids"]) == 9
+    identity = id(tokenizer)
+    assert (selves, closed) == ([identity] * 2, [])
+    del tokenizer
+    wait_until(lambda: gc.collect() >= 0 and closed)
+    assert closed == [identity]
+
+
+def test_a_subclass_that_stores_on_itself_takes_turns_and_keeps_it(gated):
+    class Remembering(Pausing):
+        texts = ()
+
+        def __call__(self, text, **options):
+            before = self.texts
+            encoding = super().__call__(text, **options)
+            self.texts = (*before, text)
+            return encoding
+
+    tokenizer = word_tokenizer(Remembering)
+    with busy(tokenizer):
+        second = spawn(tokenizer, "fox")
+        wait_until(lambda: waits.graph.contended)
+    second.result(LIMIT)
+    assert tokenizer.texts == (TEXT, "fox")
+
+
+def test_a_call_on_a_spare_sees_the_tokens_that_it_adds_and_leaves_them(gated):
+    class Growing(Pausing):
+        def set_truncation_and_padding(self, *args, **kwargs):
+            super().set_truncation_and_padding(*args, **kwargs)
+            if kwargs["max_length"] == 3:
+                self._tokenizer.add_tokens(["<new>"])
+
+    tokenizer = word_tokenizer(Growing)
+    new = len(tokenizer)
+    with busy(tokenizer):
+        assert tokenizer("<new> " * 4, truncation=True, max_length=3)["input_ids"] == [new] * 3
+    assert tokenizer.encode("<new>") == [new]
+
+
+def test_nllb_encodes_sources_in_parallel_and_targets_alone(gated):
+    nllb = getattr(transformers, "NllbTokenizerFast", transformers.NllbTokenizer)
+
+    class Translating(nllb):
+        def set_truncation_and_padding(self, *args, **kwargs):
+            super().set_truncation_and_padding(*args, **kwargs)
+            if kwargs["max_length"] == 2:
+                self.arrived.set()
+                assert self.go_on.wait(LIMIT)
+
+    tokenizer = Translating(tokenizer_object=word_backend(), src_lang="eng_Latn", tgt_lang="fra_Latn")
+    source, target = tokenizer("fox").data, tokenizer(text_target="fox").data
+    assert source != target
+    with busy(tokenizer):
+        assert elsewhere(tokenizer, "fox").data == source
+        waiting = spawn(tokenizer, text_target="fox")
+        wait_until(lambda: waits.graph.contended)
+    assert waiting.result(LIMIT).data == target
 
 
 def test_a_python_tokenizer_runs_beside_itself(gated):

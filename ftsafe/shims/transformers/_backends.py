@@ -1,24 +1,26 @@
-"""Spare backends for a fast tokenizer, made only when two calls overlap.
+"""Each call's own truncation, padding and post-processor on a shared `tokenizers.Tokenizer`.
 
-A spare is a new `tokenizers.Tokenizer` over the same vocabulary, normalizer and other parts, which are not copied. It
-has its own truncation, padding and table of added tokens. Every way of changing a backend is watched, so that spares
-are dropped when it changes, even if the change is made on `backend_tokenizer` directly.
+One call at a time uses the backend itself, so a lone thread leaves it exactly as on stock. A call that overlaps is
+lent a spare: a new backend over the same vocabulary, normalizer and other parts, which are not copied. Nothing that
+the program holds is replaced. The members of `Tokenizer` that deal with a call's options turn to the caller's spare,
+and every other change goes to the backend itself and renews the spares.
 """
 
-from _thread import RLock
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import wraps
+import _thread
 from itertools import count
 from typing import Any
 
 from ftsafe._patching.patch import Function, Patch
 from ftsafe._patching.side_table import SideTable
-from ftsafe._process.fork import ForkAware, renewed
+from ftsafe._sync.lock import Claim, Lock
+from ftsafe._sync.modes import Mode
+from ftsafe._sync.request import lookup
+from ftsafe.shims._extension_classes import wrap_member
 
 MAX_SPARES = 32
-_PARTS = ("model", "normalizer", "pre_tokenizer", "post_processor", "decoder")
+_PARTS = ("model", "normalizer", "pre_tokenizer", "decoder", "post_processor")
 _CHANGES = ("add_tokens", "add_special_tokens", "train", "train_from_iterator", "__setstate__")
+_PER_CALL = ("encode", "async_encode", "enable_", "no_", "truncation", "padding", "post_process", "num_special_tokens")
 _installs = count()
 
 
@@ -30,41 +32,99 @@ class _Spares:
         self.permits = [True] * MAX_SPARES
 
 
-class Lease(ForkAware):
+class Lease(Lock):
+    """The lock of one backend, or of one Python tokenizer. Calls share it, unless they store on the tokenizer."""
+
     def __init__(self) -> None:
-        super().__init__()
-        self.lock: Any = RLock()
-        """Held by the call that is using the backend itself."""
-        self.at_rest: dict[str, Any] = {}
-        """What each part was before a call replaced it for its own use, as target mode does."""
+        super().__init__("a tokenizer")
+        self.user: dict[None, Call] = {}
+        """The call that has the backend itself. Assumed atomic: `setdefault`."""
+        self.displaced: tuple[Any, ...] = ()
+        """The post-processor that this call found, once it has put in its own, as target mode does."""
+        self.replacements = 0
         self.spares = _Spares()
+        self.has_lent = False
 
-    @contextmanager
-    def spare(self, backend: Any) -> Iterator[Any]:
-        """Lend a backend that nobody else is using, or give None if the caller has to wait for the lock."""
-        spares = self.spares
-        spare = _popped(spares.idle)
-        if spare is None and _popped(spares.permits) and (spare := self._copy(backend)) is None:
-            spares.permits.clear()
-        try:
-            yield spare
-        finally:
-            if spare is not None:
-                spares.idle.append(spare)
-
-    def after_fork(self) -> None:
-        self.lock = renewed(self.lock)
+    def resting_post_processor(self, backend: Any) -> tuple[Any, bool]:
+        """Return the post-processor from before the running call, and whether that call has replaced it."""
+        while True:
+            before = self.replacements
+            current, displaced = backend.post_processor, self.displaced
+            if before == self.replacements:
+                return (displaced[0], True) if displaced else (current, False)
 
     def _copy(self, backend: Any) -> Any:
-        # In this order: a part is recorded in at_rest before it is replaced.
-        parts = {name: getattr(backend, name) for name in _PARTS} | self.at_rest.copy()
+        from tokenizers import Tokenizer
+
         added = backend.get_added_tokens_decoder()
-        spare = type(backend)(parts.pop("model"))
-        for name, part in parts.items():
-            if part is not None:
+        spare = Tokenizer(backend.model)
+        for name in _PARTS[1:-1]:
+            if (part := getattr(backend, name)) is not None:
                 setattr(spare, name, part)
         spare.add_tokens([added[number] for number in sorted(added)])
         return spare if _listing(spare.get_added_tokens_decoder()) == _listing(added) else None
+
+
+class Call(Claim):
+    """One call's claim on a tokenizer, which `lookup(lease)` finds from inside the call."""
+
+    is_inherited = True
+    lock: Lease
+    spare: Any = None
+
+    def __init__(self, lease: Lease, mode: Mode, what: str) -> None:
+        super().__init__(lease, mode, what)
+        self.values = {lease: self}
+
+    def is_callers(self) -> bool:
+        return self.thread == _thread.get_ident()
+
+    def take_backend(self) -> bool:
+        return self.lock.user.setdefault(None, self) is self
+
+    def take_spare(self, backend: Any, *, with_options: bool) -> bool | None:
+        """Return whether another call had replaced the post-processor, or None if there is no spare to be had."""
+        lease = self.lock
+        self._spares = spares = lease.spares
+        spare = _popped(spares.idle)
+        if spare is None and _popped(spares.permits) and (spare := lease._copy(backend)) is None:
+            spares.permits.clear()
+        if spare is None:
+            return None
+        spare.post_processor, was_replaced = lease.resting_post_processor(backend)
+        if with_options:
+            _copy_options(backend, spare)
+        self.spare, lease.has_lent = spare, True
+        return was_replaced
+
+    def current_spare(self, backend: Any) -> Any:
+        """Return the call's spare, made anew if the backend has changed since it was lent."""
+        spares = self.lock.spares
+        if spares is not self._spares and (renewed := self.lock._copy(backend)) is not None:
+            renewed.post_processor = self.spare.post_processor
+            _copy_options(self.spare, renewed)
+            self.spare, self._spares = renewed, spares
+            _popped(spares.permits)
+        return self.spare
+
+    def release(self) -> None:
+        lease, self.values = self.lock, {}
+        if lease.user.get(None) is self:
+            if lease.displaced:
+                lease.replacements += 1
+                lease.displaced = ()
+            lease.user.clear()
+        elif self.spare is not None:
+            self._spares.idle.append(self.spare)
+            self.spare = None
+        super().release()
+
+
+def _copy_options(source: Any, target: Any) -> None:
+    truncation, padding = source.truncation, source.padding
+    target.enable_truncation(**truncation) if truncation else target.no_truncation()
+    target.enable_padding(**padding) if padding else target.no_padding()
+    target.encode_special_tokens = source.encode_special_tokens
 
 
 def _listing(added: dict[int, Any]) -> dict[int, str]:
@@ -92,34 +152,49 @@ class Leases:
             self._backend_class: Any = ()
             return
         self._backend_class = Tokenizer
-        for name in _PARTS:
-            part = vars(Tokenizer)[name]
-            patch.set(Tokenizer, name, property(part.__get__, self._watched(name, part.__set__), doc=part.__doc__))
-        for name in _CHANGES:
-            patch.set(Tokenizer, name, wraps(method := vars(Tokenizer)[name])(self._watched(name, method)))
+        for name, member in vars(Tokenizer).copy().items():
+            if name == "post_processor":
+                wrap_member(patch, Tokenizer, name, self._on_own_backend, self._replacing)
+            elif name.startswith(_PER_CALL):
+                wrap_member(patch, Tokenizer, name, self._on_own_backend, self._on_own_backend)
+            elif name in (*_PARTS, *_CHANGES):
+                wrap_member(patch, Tokenizer, name, self._renewing if callable(member) else None, self._renewing)
 
-    def of(self, tokenizer: Any) -> Lease:
+    def of(self, tokenizer: Any) -> tuple[Lease, Any]:
+        """Return the tokenizer's lease, and its backend if it has one."""
         backend = tokenizer.__dict__.get("_tokenizer")
         if not isinstance(backend, self._backend_class):
-            return self._of_python_tokenizers[tokenizer]
-        lease: Lease = backend.__dict__.get(self._key) or backend.__dict__.setdefault(self._key, Lease())
-        return lease
+            return self._of_python_tokenizers[tokenizer], None
+        return backend.__dict__.get(self._key) or backend.__dict__.setdefault(self._key, Lease()), backend
 
-    def is_fast(self, tokenizer: Any) -> bool:
-        return isinstance(vars(tokenizer).get("_tokenizer"), self._backend_class)
+    def _on_own_backend(self, member: Function) -> Function:
+        key = self._key
 
-    def _watched(self, name: str, change: Function) -> Function:
-        def change_watched(backend: Any, /, *args: Any, **kwargs: Any) -> Any:
-            lease = vars(backend).get(self._key)
-            if lease is not None and name in _PARTS and lease.lock._is_owned():
-                if name not in lease.at_rest:
-                    lease.at_rest[name] = getattr(backend, name)
-                return change(backend, *args, **kwargs)
+        def on_own_backend(backend: Any, /, *args: Any, **kwargs: Any) -> Any:
+            lease = backend.__dict__.get(key)
+            if lease is not None and lease.has_lent and (call := lookup(lease)) and call.spare is not None:
+                backend = call.current_spare(backend)
+            return member(backend, *args, **kwargs)
+
+        return on_own_backend
+
+    def _replacing(self, set_post_processor: Function) -> Function:
+        on_own_backend = self._on_own_backend(set_post_processor)
+
+        def replace(backend: Any, part: Any) -> None:
+            lease = backend.__dict__.get(self._key)
+            if lease is not None and not lease.displaced and (call := lookup(lease)) and call is lease.user.get(None):
+                lease.displaced = (backend.post_processor,)
+            on_own_backend(backend, part)
+
+        return replace
+
+    def _renewing(self, change: Function) -> Function:
+        def change_and_renew(backend: Any, /, *args: Any, **kwargs: Any) -> Any:
             try:
                 return change(backend, *args, **kwargs)
             finally:
-                if (lease := vars(backend).get(self._key)) is not None:
-                    lease.at_rest.pop(name, None)
+                if (lease := backend.__dict__.get(self._key)) is not None:
                     lease.spares = _Spares()
 
-        return change_watched
+        return change_and_renew

@@ -1,81 +1,161 @@
 """A tokenizer call sets truncation, padding, special-token splitting and source or target mode on the shared object.
 
-One call at a time has the tokenizer itself, so a lone thread leaves it exactly as on stock. A call that finds it taken
-runs on a proxy: a shallow copy of the Python object over a spare backend.
+Every call runs on the tokenizer itself. What it sets on the backend is its own (see `_backends`). A call that may store
+on the Python object, as a subclass with a counter does, or NLLB's tokenizer in target mode, has the tokenizer alone.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+from ftsafe._models.bytecode import uses
+from ftsafe._models.stores import Store, reach
 from ftsafe._overrides.overrides import Overrides
+from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._patching.patch import Function, Patch, names_in
-from ftsafe._patching.subclasses import for_each_subclass
-from ftsafe._sync import request
-from ftsafe.shims.transformers._backends import Leases
+from ftsafe._patching.side_table import SideTable
+from ftsafe._patching.subclasses import wrap_in_subclasses
+from ftsafe._sync.modes import EXCLUSIVE, SHARED, Access, Mode
+from ftsafe._sync.request import lookup
+from ftsafe.shims.transformers._backends import Call, Leases
 
 _STEPS = {"_encode_plus", "_batch_encode_plus", "set_truncation_and_padding", "_switch_to_target_mode"}
 _STEPS |= {"encode_special_tokens", "encode_batch", "init_backend"}
+_SWITCHES = ("_switch_to_input_mode", "_switch_to_target_mode")
 _SETS_LANGUAGE = {"_build_translation_inputs", "prepare_seq2seq_batch"}
+# transformers' own stores that fill a cache, or that every call of the default kind makes with an equal value.
+_HARMLESS = ("cache", "deprecation_warnings", "_normalizer", "ja_word_tokenizer", "language", "_decode_use_source")
+_TARGET_BLOCK = Access(reads={*SHARED.reads, "target block"}, writes={"target block"})
+
+
+class _Entry(NamedTuple):
+    what: str
+    mode: Mode
+    target_mode: Mode
+    """For a call that switches to target mode."""
+    is_users: bool
+    """It runs code that is not transformers', which may rely on options that it does not set itself."""
+
+
+_entries = SideTable[dict[str, _Entry]](dict)
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
     leases = Leases(patch)
-
-    def guard_class(kind: type) -> None:
-        for name, value in vars(kind).copy().items():
-            if name == "as_target_tokenizer":
-                patch.wrap(kind, name, lambda block: _in_target_mode(block, leases))
-            elif isinstance(value, FunctionType) and _begins_a_call(name, value):
-                patch.wrap(kind, name, lambda method: _with_own_options(method, leases))
-
     base = module.PreTrainedTokenizerBase
-    for_each_subclass(patch, base, guard_class, leave_out=base.__mro__[1:])
+
+    def choose(kind: type, name: str, method: FunctionType) -> Function | None:
+        if name == "as_target_tokenizer":
+            return _in_target_mode(method, leases)
+        return _with_own_options(name, method, base, leases) if _begins_a_call(kind, name, method) else None
+
+    patch.on_undo(propagation_hooks.use())  # work that a call hands to other threads is a part of it
+    wrap_in_subclasses(patch, base, choose, leave_out=base.__mro__[1:])
 
 
-def _begins_a_call(name: str, method: FunctionType) -> bool:
-    if name in _SETS_LANGUAGE or name == "__call__":
+def _begins_a_call(kind: type, name: str, method: FunctionType) -> bool:
+    if name in _SETS_LANGUAGE:
         return True
+    if name == "__call__":
+        return _is_upstream(kind.__module__) or not _only_delegates(kind, method)
     if name == "_decode":  # Marian's chooses the source or the target vocabulary
         return "_decode_use_source_tokenizer" in names_in(method.__code__)
     return not name.startswith("_") and name not in _STEPS and not _STEPS.isdisjoint(names_in(method.__code__))
 
 
-def _with_own_options(method: Function, leases: Leases) -> Function:
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        lease = leases.of(self)
-        lock = lease.lock
-        if not lock.acquire(False):
-            if not leases.is_fast(self):
-                return call(_stand_in(self, leases), *args, **kwargs)
-            with lease.spare(self._tokenizer) as spare:
-                if spare is not None:
-                    return call(_stand_in(self, leases, _tokenizer=spare), *args, **kwargs)
-            lock.acquire()
+def _only_delegates(kind: type, method: FunctionType) -> bool:
+    """Say whether an override only reads plain attributes and calls what it overrides, and so can stay as it is."""
+    code = method.__code__
+    if not code.co_argcount or "__wrapped__" in vars(method) or "_tokenizer" in names_in(code):
+        return False
+    found = uses(code, code.co_varnames[0])
+    members = {name for base in kind.__mro__ for name, value in vars(base).items() if hasattr(value, "__get__")}
+    others = {path[0] for path in found.loads} & (members | _STEPS | {"*"})
+    return not (found.stores or found.passed_to or others or found.inherited - {"__call__"})
+
+
+def _with_own_options(name: str, method: FunctionType, base: type, leases: Leases) -> Function:
+    # Only transformers' own __call__ is known to switch just when its arguments say so.
+    may_switch = name in _SETS_LANGUAGE or not _is_upstream(str(method.__globals__.get("__name__")))
+    may_switch |= name != "__call__" and "_switch_to_target_mode" in names_in(method.__code__)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not args or not isinstance(tokenizer := args[0], base):  # a mixin serves other classes too
+            return method(*args, **kwargs)
+        lease, backend = leases.of(tokenizer)
+        if (outer := lookup(lease)) is not None and outer.is_callers():
+            return method(*args, **kwargs)
+        entry = _entry(type(tokenizer), name)
+        switches = may_switch or kwargs.get("text_target") is not None or kwargs.get("use_source_tokenizer")
+        claim = Call(lease, entry.target_mode if switches else entry.mode, entry.what)
         try:
-            return method(self, *args, **kwargs)
+            claim.acquire()
+            if backend is not None and not _take_a_backend(claim, tokenizer, backend, entry):
+                claim.release()
+                claim = Call(lease, EXCLUSIVE, entry.what)
+                claim.acquire()
+                claim.take_backend()
+            return method(*args, **kwargs)
         finally:
-            lock.release()
+            claim.release()
 
     return call
 
 
-def _stand_in(tokenizer: Any, leases: Leases, **replaced: Any) -> Any:
-    proxy = object.__new__(type(tokenizer))
-    # The mode is set anew, because the other call may be in target mode just now.
-    is_target = request.lookup((_in_target_mode, id(tokenizer)), False)
-    vars(proxy).update(vars(tokenizer), _in_target_context_manager=is_target, **replaced)
-    if switch := getattr(type(tokenizer), "_switch_to_target_mode" if is_target else "_switch_to_input_mode", None):
-        with leases.of(proxy).lock:
-            switch(proxy)
-    return proxy
+def _take_a_backend(claim: Call, tokenizer: Any, backend: Any, entry: _Entry) -> bool:
+    """Give the call the backend or a spare, in the mode that it would find if it ran alone."""
+    is_in_block = vars(tokenizer).get("_in_target_context_manager")
+    is_target = is_in_block and lookup((_in_target_mode, id(tokenizer)), False)
+    needs_switch: object = is_in_block
+    if is_target or not claim.take_backend():
+        if (was_replaced := claim.take_spare(backend, with_options=entry.is_users)) is None:
+            return False
+        needs_switch = needs_switch or was_replaced
+    if needs_switch and (switch := getattr(type(tokenizer), _SWITCHES[bool(is_target)], None)):
+        switch(tokenizer)
+    return True
 
 
 def _in_target_mode(block: Function, leases: Leases) -> Function:
     @contextmanager
-    def target_block(self: Any) -> Iterator[None]:
-        with leases.of(self).lock, Overrides({(_in_target_mode, id(self)): True}), block(self):
-            yield
+    def target_block(self: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+        (lease, backend), entry = leases.of(self), _entry(type(self), "as_target_tokenizer")
+        outer = lookup(lease)
+        mode = _TARGET_BLOCK if entry.target_mode is SHARED else EXCLUSIVE
+        with Overrides({(_in_target_mode, id(self)): True}):
+            if outer is not None and outer.is_callers():
+                with block(self, *args, **kwargs):
+                    yield
+                return
+            for wanted in (mode, EXCLUSIVE):  # the second only if there is no spare
+                with (claim := Call(lease, wanted, entry.what)):
+                    if backend is None or _take_a_backend(claim, self, backend, entry) or wanted is EXCLUSIVE:
+                        with block(self, *args, **kwargs):
+                            yield
+                        return
 
     return target_block
+
+
+def _entry(kind: type, name: str) -> _Entry:
+    entries = _entries[kind]
+    if (entry := entries.get(name)) is None:
+        of_switches = {store for switch in _SWITCHES for store in reach(kind, switch).stores}
+        stores = [store for store in reach(kind, name).stores | of_switches if not _is_harmless(store, of_switches)]
+        # In source mode transformers' switches store the same values in every call.
+        always = any(store not in of_switches or not _is_upstream(store.module) for store in stores)
+        is_users = not all(_is_upstream(base.__module__) for base in kind.__mro__[:-1])
+        modes = EXCLUSIVE if always else SHARED, EXCLUSIVE if stores else SHARED
+        entry = entries[name] = _Entry(f"{kind.__name__}.{name}()", *modes, is_users)
+    return entry
+
+
+def _is_harmless(store: Store, of_switches: set[Store]) -> bool:
+    if store.path[0] in ("_tokenizer", "backend_tokenizer") and len(store.path) == 2:
+        return store.path[1] == "encode_special_tokens" or (store.path[1] == "post_processor" and store in of_switches)
+    return _is_upstream(store.module) and store.path[0].startswith((*_HARMLESS, "_in_target_context_manager"))
+
+
+def _is_upstream(module: str) -> bool:
+    return module.startswith("transformers.")
