@@ -13,7 +13,7 @@ multiprocessing.set_start_method("fork")
 
 
 def pytest_configure():
-    if ("ftsafe.auto" in sys.modules) != (os.environ["FTSAFE_AUTO"] == "1"):
+    if ("ftsafe._patching.registry" in sys.modules) != (os.environ["FTSAFE_AUTO"] == "1"):
         raise pytest.UsageError("FTSAFE_AUTO had no effect, so the two sides would not differ")
 
 
