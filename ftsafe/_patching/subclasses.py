@@ -133,7 +133,8 @@ def _wrapper(kind: type, link: _Link) -> FunctionType:
     code = forwarding_code(method.__code__, _LINK, tuple(cells), by_name=True)
     wrapper = clone(method, code, closure=tuple(cells[variable] for variable in code.co_freevars))
     vars(wrapper)["__wrapped__"] = method
-    if method.__qualname__ != (place := f"{kind.__qualname__}.{link.name}"):
+    place = f"{kind.__qualname__}.{link.name}"
+    if method.__qualname__ != place and "<" not in method.__qualname__:
         # pickle finds a function by these, and a function borrowed from elsewhere is still the unwrapped one there.
         wrapper.__module__, wrapper.__qualname__ = kind.__module__, place
     return wrapper

@@ -197,6 +197,18 @@ def test_a_call_on_a_spare_sees_the_tokens_that_it_adds_and_leaves_them(gated):
     assert tokenizer.encode("<new>") == [new]
 
 
+def test_a_lone_call_that_hands_off_its_work_leaves_the_backend_as_on_stock(gated):
+    class Offloading(Pausing):
+        def __call__(self, *args, **kwargs):
+            self.languages = True
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(super().__call__, *args, **kwargs).result(LIMIT)
+
+    tokenizer = word_tokenizer(Offloading)
+    tokenizer(WORDS, truncation=True, max_length=4)
+    assert tokenizer.backend_tokenizer.encode(WORDS).ids == [3, 5, 6, 7]
+
+
 def test_nllb_encodes_sources_in_parallel_and_targets_alone(gated):
     nllb = getattr(transformers, "NllbTokenizerFast", transformers.NllbTokenizer)
 

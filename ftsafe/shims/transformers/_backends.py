@@ -13,7 +13,7 @@ from typing import Any
 from ftsafe._patching.patch import Function, Patch
 from ftsafe._patching.side_table import SideTable
 from ftsafe._sync.lock import Claim, Lock
-from ftsafe._sync.modes import Mode
+from ftsafe._sync.modes import SHARED, Mode
 from ftsafe._sync.request import lookup
 from ftsafe.shims._extension_classes import wrap_member
 
@@ -71,16 +71,28 @@ class Call(Claim):
     is_inherited = True
     lock: Lease
     spare: Any = None
+    lender: "Call | None" = None
+    """The enclosing call whose backend or spare this one is using."""
 
-    def __init__(self, lease: Lease, mode: Mode, what: str) -> None:
-        super().__init__(lease, mode, what)
+    def __init__(self, lease: Lease, mode: Mode, what: str, outer: "Call | None", *, is_upstreams: bool) -> None:
+        # An inner call asks for no more than it has: two requests that did would wait for each other.
+        super().__init__(lease, mode if outer is None else SHARED, what)
         self.values = {lease: self}
+        self.outer = outer
+        self.is_upstreams = is_upstreams
+        """It is transformers' own method, which makes its inner calls one after another."""
+        self.user: dict[None, Call] = {}
+        """The inner call, on this thread or another, that is using what this one has."""
 
-    def is_callers(self) -> bool:
-        return self.thread == _thread.get_ident()
+    def covers_caller(self) -> bool:
+        return self.is_upstreams and self.thread == _thread.get_ident()
 
     def take_backend(self) -> bool:
-        return self.lock.user.setdefault(None, self) is self
+        """Take the backend itself or, inside another call, whatever that one has."""
+        if (self.outer or self.lock).user.setdefault(None, self) is not self:
+            return False
+        self.lender = self.outer and (self.outer.lender or self.outer)
+        return True
 
     def take_spare(self, backend: Any, *, with_options: bool) -> bool | None:
         """Return whether another call had replaced the post-processor, or None if there is no spare to be had."""
@@ -109,15 +121,22 @@ class Call(Claim):
 
     def release(self) -> None:
         lease, self.values = self.lock, {}
-        if lease.user.get(None) is self:
-            if lease.displaced:
+        source, self.outer, self.lender = self.outer or lease, None, None
+        if source.user.get(None) is self:
+            if source is lease and lease.displaced:
                 lease.replacements += 1
                 lease.displaced = ()
-            lease.user.clear()
+            source.user.clear()
         elif self.spare is not None:
             self._spares.idle.append(self.spare)
             self.spare = None
         super().release()
+
+
+def _owner(lease: Lease) -> Call | None:
+    """Return the call whose backend or spare the caller uses."""
+    call: Call | None = lookup(lease)
+    return call and (call.lender or call)
 
 
 def _copy_options(source: Any, target: Any) -> None:
@@ -172,7 +191,7 @@ class Leases:
 
         def on_own_backend(backend: Any, /, *args: Any, **kwargs: Any) -> Any:
             lease = backend.__dict__.get(key)
-            if lease is not None and lease.has_lent and (call := lookup(lease)) and call.spare is not None:
+            if lease is not None and lease.has_lent and (call := _owner(lease)) and call.spare is not None:
                 backend = call.current_spare(backend)
             return member(backend, *args, **kwargs)
 
@@ -183,7 +202,7 @@ class Leases:
 
         def replace(backend: Any, part: Any) -> None:
             lease = backend.__dict__.get(self._key)
-            if lease is not None and not lease.displaced and (call := lookup(lease)) and call is lease.user.get(None):
+            if lease is not None and not lease.displaced and (call := _owner(lease)) and call is lease.user.get(None):
                 lease.displaced = (backend.post_processor,)
             on_own_backend(backend, part)
 

@@ -21,7 +21,7 @@ from ftsafe._sync.request import lookup
 from ftsafe.shims.transformers._backends import Call, Leases
 
 _STEPS = {"_encode_plus", "_batch_encode_plus", "set_truncation_and_padding", "_switch_to_target_mode"}
-_STEPS |= {"encode_special_tokens", "encode_batch", "init_backend"}
+_STEPS |= {"encode_special_tokens", "encode_batch", "init_backend", "_tokenize"}
 _SWITCHES = ("_switch_to_input_mode", "_switch_to_target_mode")
 _SETS_LANGUAGE = {"_build_translation_inputs", "prepare_seq2seq_batch"}
 # transformers' own stores that fill a cache, or that every call of the default kind makes with an equal value.
@@ -77,23 +77,24 @@ def _only_delegates(kind: type, method: FunctionType) -> bool:
 
 def _with_own_options(name: str, method: FunctionType, base: type, leases: Leases) -> Function:
     # Only transformers' own __call__ is known to switch just when its arguments say so.
-    may_switch = name in _SETS_LANGUAGE or not _is_upstream(str(method.__globals__.get("__name__")))
+    is_upstreams = _is_upstream(str(method.__globals__.get("__name__")))
+    may_switch = name in _SETS_LANGUAGE or not is_upstreams
     may_switch |= name != "__call__" and "_switch_to_target_mode" in names_in(method.__code__)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if not args or not isinstance(tokenizer := args[0], base):  # a mixin serves other classes too
             return method(*args, **kwargs)
         lease, backend = leases.of(tokenizer)
-        if (outer := lookup(lease)) is not None and outer.is_callers():
+        if (outer := lookup(lease)) is not None and outer.covers_caller():
             return method(*args, **kwargs)
         entry = _entry(type(tokenizer), name)
         switches = may_switch or kwargs.get("text_target") is not None or kwargs.get("use_source_tokenizer")
-        claim = Call(lease, entry.target_mode if switches else entry.mode, entry.what)
+        claim = Call(lease, entry.target_mode if switches else entry.mode, entry.what, outer, is_upstreams=is_upstreams)
         try:
             claim.acquire()
             if backend is not None and not _take_a_backend(claim, tokenizer, backend, entry):
                 claim.release()
-                claim = Call(lease, EXCLUSIVE, entry.what)
+                claim = Call(lease, EXCLUSIVE, entry.what, outer, is_upstreams=is_upstreams)
                 claim.acquire()
                 claim.take_backend()
             return method(*args, **kwargs)
@@ -108,7 +109,7 @@ def _take_a_backend(claim: Call, tokenizer: Any, backend: Any, entry: _Entry) ->
     is_in_block = vars(tokenizer).get("_in_target_context_manager")
     is_target = is_in_block and lookup((_in_target_mode, id(tokenizer)), False)
     needs_switch: object = is_in_block
-    if is_target or not claim.take_backend():
+    if is_target or not claim.take_backend():  # the block's own thread is using what the block has
         if (was_replaced := claim.take_spare(backend, with_options=entry.is_users)) is None:
             return False
         needs_switch = needs_switch or was_replaced
@@ -124,12 +125,12 @@ def _in_target_mode(block: Function, leases: Leases) -> Function:
         outer = lookup(lease)
         mode = _TARGET_BLOCK if entry.target_mode is SHARED else EXCLUSIVE
         with Overrides({(_in_target_mode, id(self)): True}):
-            if outer is not None and outer.is_callers():
+            if outer is not None and outer.covers_caller():
                 with block(self, *args, **kwargs):
                     yield
                 return
             for wanted in (mode, EXCLUSIVE):  # the second only if there is no spare
-                with (claim := Call(lease, wanted, entry.what)):
+                with (claim := Call(lease, wanted, entry.what, outer, is_upstreams=True)):
                     if backend is None or _take_a_backend(claim, self, backend, entry) or wanted is EXCLUSIVE:
                         with block(self, *args, **kwargs):
                             yield
