@@ -106,7 +106,7 @@ def gate_methods(patch: Patch, base: type, entries: str) -> None:
         return _gated(name, method, base) if is_entry(name) else None
 
     patch.on_undo(propagation_hooks.use())
-    wrap_in_subclasses(patch, base, choose, leave_out=Module.__mro__, mark=stays_eager)
+    wrap_in_subclasses(patch, base, choose, leave_out=Module.__mro__, by_name=True, mark=stays_eager)
 
 
 def _gated(entry: str, method: Function, base: type) -> Function:

@@ -28,14 +28,21 @@ _hierarchies: dict[str, "_Hierarchy"] = {}
 
 
 def wrap_in_subclasses(
-    patch: Patch, base: type, choose: Choice, leave_out: Collection[type], mark: Callable[[Any], object] = id
+    patch: Patch,
+    base: type,
+    choose: Choice,
+    leave_out: Collection[type],
+    *,
+    by_name: bool = False,
+    mark: Callable[[Any], Any] = lambda wrapper: wrapper,
 ) -> None:
     """Wrap the chosen methods of `base`, its subclasses and their mixins, until `patch` is undone.
 
-    A replacement gets `self` by position, and every other argument that can be passed by name by name. `mark` sees
-    each wrapper. Generators and coroutines are left alone: their bodies run after the call has returned.
+    A replacement gets its arguments as `forwarding_code` says, and `mark` decorates each wrapper. Generators and
+    coroutines are left alone: their bodies run after the call has returned.
     """
-    hierarchy, own_hook = _Hierarchy(base, choose, leave_out, mark), vars(base).get("__init_subclass__")
+    hierarchy = _Hierarchy(base, choose, leave_out, lambda kind, link: mark(_wrapper(kind, link, by_name)))
+    own_hook = vars(base).get("__init_subclass__")
 
     def init_subclass(kind: type, /, **options: Any) -> None:
         if own_hook is None:
@@ -54,9 +61,9 @@ def wrap_in_subclasses(
 
 
 class _Hierarchy:
-    def __init__(self, base: type, choose: Choice, leave_out: Collection[type], mark: Callable[[Any], object]) -> None:
+    def __init__(self, base: type, choose: Choice, leave_out: Collection[type], wrap: Function) -> None:
         self.name, self.base = f"{base.__module__}.{base.__qualname__}", base
-        self._choose, self._leave_out, self._mark = choose, leave_out, mark
+        self._choose, self._leave_out, self._wrap = choose, leave_out, wrap
         self._visited: dict[int, ref[type]] = {}
         self._links: WeakSet[_Link] = WeakSet()
         self._is_undone = False
@@ -93,7 +100,7 @@ class _Hierarchy:
             if type(method) is not FunctionType or method.__code__.co_flags & _RESUMABLE:
                 continue
             if _link_of(method) not in self._links and (link := self.link(kind, name, method)):
-                self._mark(wrapper := _wrapper(kind, link))
+                wrapper = self._wrap(kind, link)
                 with patching:
                     type.__setattr__(kind, name, wrapper)  # a metaclass may count or refuse assignments
 
@@ -126,11 +133,11 @@ def _relink(hierarchy: str, name: str, target: FunctionType) -> _Link:
     return (found and found.link(found.base, name, target)) or _Link(hierarchy, name, target, target)
 
 
-def _wrapper(kind: type, link: _Link) -> FunctionType:
+def _wrapper(kind: type, link: _Link, by_name: bool) -> FunctionType:
     method = link.method
     cells = dict(zip(method.__code__.co_freevars, method.__closure__ or (), strict=True))
     cells[_LINK] = CellType(link)
-    code = forwarding_code(method.__code__, _LINK, tuple(cells), by_name=True)
+    code = forwarding_code(method.__code__, _LINK, tuple(cells), by_name)
     wrapper = clone(method, code, closure=tuple(cells[variable] for variable in code.co_freevars))
     vars(wrapper)["__wrapped__"] = method
     place = f"{kind.__qualname__}.{link.name}"

@@ -195,7 +195,11 @@ class Leases:
                 backend = call.current_spare(backend)
             return member(backend, *args, **kwargs)
 
-        return on_own_backend
+        def read_on_own_backend(backend: Any) -> Any:  # each call reads three options, and this way is much quicker
+            lease = backend.__dict__.get(key)
+            return on_own_backend(backend) if lease is not None and lease.has_lent else member(backend)
+
+        return read_on_own_backend if member.__name__ == "__get__" else on_own_backend
 
     def _replacing(self, set_post_processor: Function) -> Function:
         on_own_backend = self._on_own_backend(set_post_processor)

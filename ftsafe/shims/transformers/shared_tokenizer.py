@@ -80,6 +80,10 @@ def _with_own_options(name: str, method: FunctionType, base: type, leases: Lease
     is_upstreams = _is_upstream(str(method.__globals__.get("__name__")))
     may_switch = name in _SETS_LANGUAGE or not is_upstreams
     may_switch |= name != "__call__" and "_switch_to_target_mode" in names_in(method.__code__)
+    # The wrapper passes by position what it can, which is several microseconds quicker for `__call__`.
+    positional = method.__code__.co_varnames[: method.__code__.co_argcount]
+    option = "use_source_tokenizer" if name == "_decode" else "text_target"
+    position = positional.index(option) if option in positional else None
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if not args or not isinstance(tokenizer := args[0], base):  # a mixin serves other classes too
@@ -88,7 +92,8 @@ def _with_own_options(name: str, method: FunctionType, base: type, leases: Lease
         if (outer := lookup(lease)) is not None and outer.covers_caller():
             return method(*args, **kwargs)
         entry = _entry(type(tokenizer), name)
-        switches = may_switch or kwargs.get("text_target") is not None or kwargs.get("use_source_tokenizer")
+        value = kwargs.get(option) if position is None else args[position]
+        switches = may_switch or (value is not None and value is not False)
         claim = Call(lease, entry.target_mode if switches else entry.mode, entry.what, outer, is_upstreams=is_upstreams)
         try:
             claim.acquire()
