@@ -127,6 +127,7 @@ _CONDITIONS: list[tuple[str, str, Condition | None]] = [
     ("merge_with_config_defaults", "is_causal", _overrides_causality),
     ("check_model_inputs", "is_causal", _overrides_causality),
     ("check_model_inputs", "forward", _captures_outputs),
+    ("", "_method_signature_cache", None),  # sentence-transformers': every call would store the same
     ("", "problem_type", _infers_problem_type),
     ("_get_cache", "_cache", _keeps_cache),
     ("_prepare_cache_for_generation", "_cache", _keeps_cache),

@@ -21,9 +21,10 @@ from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._patching.patch import Function, Patch, expect
 from ftsafe._patching.subclasses import wrap_in_subclasses
 from ftsafe._process.fork import LeafLock
+from ftsafe._torch import names
 from ftsafe._torch.eager import never_compiled, stays_eager
 
-SLOT = "_compiled_call_impl"
+SLOT = names.COMPILED_CALL
 MODEL_ENTRIES = r"generate(_\w+)?|encode|decode|get_\w+_features"
 
 _lock = LeafLock()
@@ -48,7 +49,7 @@ class Interceptor:
         if self.compiled is not None:
             return self.compiled(*args, **kwargs)
         # Unbound, because `in_flight` takes each bound `_call_impl` for a call that met no interceptor.
-        return type(module)._call_impl(module, *args, **kwargs)
+        return getattr(type(module), names.CALL)(module, *args, **kwargs)
 
     def __bool__(self) -> bool:  # peft reads the slot to learn whether a model is compiled
         return bool(self.compiled)
@@ -59,7 +60,7 @@ class Interceptor:
 
 @stays_eager
 def _forward_call_locked(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return call_locked(module, "forward", type(module)._call_impl, args, kwargs)
+    return call_locked(module, "forward", getattr(type(module), names.CALL), args, kwargs)
 
 
 class _PlainInterceptor(partial[Any]):
@@ -93,28 +94,28 @@ class _ClassInterceptor:
 
 def gate_models(patch: Patch, base: type, entries: str = MODEL_ENTRIES) -> None:
     """Send calls of every module of class `base`, and of its methods that match `entries`, through the gate."""
-    expect(Module, "_wrapped_call_impl", SLOT)
+    expect(Module, names.OUTER_CALL, SLOT)
     patch.set(base, SLOT, _ClassInterceptor())
     gate_methods(patch, base, entries)
 
 
-def gate_methods(patch: Patch, base: type, entries: str) -> None:
+def gate_methods(patch: Patch, base: type, entries: str, call: Function = call_locked) -> None:
     """Send the methods that match `entries` through the gate, in `base`, its subclasses and their mixins."""
     is_entry = re.compile(entries).fullmatch
 
     def choose(kind: type, name: str, method: FunctionType) -> Function | None:
-        return _gated(name, method, base) if is_entry(name) else None
+        return _gated(name, method, base, call) if is_entry(name) else None
 
     patch.on_undo(propagation_hooks.use())
     wrap_in_subclasses(patch, base, choose, leave_out=Module.__mro__, by_name=True, mark=stays_eager)
 
 
-def _gated(entry: str, method: Function, base: type) -> Function:
+def _gated(entry: str, method: Function, base: type, call: Function) -> Function:
     @stays_eager
     def gated(*args: Any, **kwargs: Any) -> Any:
         if not args or not isinstance(args[0], base):  # a mixin serves other classes too
             return method(*args, **kwargs)
-        return call_locked(args[0], entry, method, args[1:], kwargs)
+        return call(args[0], entry, method, args[1:], kwargs)
 
     return gated
 
@@ -137,7 +138,7 @@ def add_interceptors(root: Module) -> list[Interceptor]:
                 interceptor.stop_propagating = finalize(module, propagation_hooks.use())
             interceptor.users += 1
         interceptors.append(interceptor)
-        pending += state["_modules"].values()
+        pending += state[names.CHILDREN].values()
     if interceptors:
         _keep_interceptors_from_data_parallel()
     return interceptors
@@ -173,4 +174,4 @@ def _keep_interceptors_from_data_parallel() -> None:
 
         return replicate_without_interceptor
 
-    Patch().wrap(Module, "_replicate_for_data_parallel", without_interceptor)
+    Patch().wrap(Module, names.REPLICATE, without_interceptor)

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 POLL = 5.0
 """A wait for other work that gives up sooner, in seconds, is only a look: its caller means to go on beside the work."""
 _HARMLESS, _WARNS, _FORBIDDEN = range(3)
+_STACK_DEPTH = 12
 _numbers = count()
 
 
@@ -224,9 +225,9 @@ def _report(problem: str, advice: str, cycle: list[Wait]) -> Callable[[], str]:
 
 
 def places(frame: FrameType | None) -> list[tuple[str, int, str, None]]:
-    """Return a stack, without ftsafe's frames. Its thread must not be running, unless it is the caller's."""
+    """Return the top of a stack, without ftsafe's frames. Its thread must not be running, unless it is the caller's."""
     found = []
-    while frame is not None:
+    while frame is not None and len(found) < _STACK_DEPTH:
         if not frame.f_globals.get("__name__", "").startswith(("ftsafe._", "contextlib")):
             found.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, None))
         frame = frame.f_back

@@ -1,4 +1,4 @@
-"""A default dtype of the thread's own, for the loaders and for `ftsafe.default_dtype`.
+"""A default dtype of the request's own, for the loaders and for `ftsafe.default_dtype`.
 
 Inside the scope `torch.set_default_dtype` and `torch.get_default_dtype` act on the scope's value, and a
 TorchFunctionMode applies `dtype_rules` to each call. Loaders pay for the mode only while their dtype differs
@@ -14,6 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
+from ftsafe._overrides.decorators import decorating
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._overrides.proxies import unproxied
 from ftsafe._sync.request import lookup
@@ -27,22 +28,23 @@ _stock_range = unproxied(torch.range)
 _stock_nested_tensor = unproxied(torch._C._nested.nested_tensor)
 
 
-@contextmanager
+@decorating
 def default_dtype(dtype: Any) -> Iterator[None]:
-    """`torch.set_default_dtype(dtype)` for this thread, until the block ends. Takes a dtype or its name."""
+    """`torch.set_default_dtype(dtype)` for this request, until the block ends. Takes a dtype or its name."""
     parsed = dtype
     if isinstance(dtype, str):
         name = dtype.strip().lower().removeprefix("torch.")
         parsed = vars(torch).get(_SPELLINGS.get(name, name))
     if not isinstance(parsed, torch.dtype) or parsed not in _DEFAULTABLE:
         raise ValueError(f"a default dtype must be float16, bfloat16, float32 or float64, not {dtype!r}")
-    with private_default_dtype(parsed):
+    with private_default_dtype(parsed) as scope:
+        scope.reaches_callers = False
         yield
 
 
 @contextmanager
-def private_default_dtype(dtype: Any = None) -> Iterator[None]:
-    """Keep this thread's calls of `torch.set_default_dtype` to itself, and undo them at the end."""
+def private_default_dtype(dtype: Any = None) -> Iterator[Overrides]:
+    """Keep this request's calls of `torch.set_default_dtype` to itself, and undo them at the end."""
     stock_set, mode = unproxied(torch._C._set_default_dtype), _Emulation()
 
     def set_own(new: Any) -> None:
@@ -59,11 +61,11 @@ def private_default_dtype(dtype: Any = None) -> Iterator[None]:
 
     with Overrides(in_other_threads=_emulating) as scope:
         scope.override(torch._C, "_set_default_dtype", set_own)
-        scope.override(torch, "get_default_dtype", _thread_default)
+        scope.override(torch, "get_default_dtype", _request_default)
         try:
             if dtype is not None:
                 set_own(dtype)
-            yield
+            yield scope
         finally:
             mode.leave()
 
@@ -73,7 +75,7 @@ def warm_device_constructors() -> None:
     _device_constructors()
 
 
-def _thread_default() -> Any:
+def _request_default() -> Any:
     return lookup(_KEY) or _process_default()
 
 
@@ -102,7 +104,7 @@ class _Emulation(TorchFunctionMode):
 
     def join(self) -> None:
         if not self._has_joined and self._thread == get_ident():
-            modes = _take_modes()
+            modes = [mode for mode in _take_modes() if not (type(mode) is _Emulation and not mode._has_joined)]
             # Under every mode that a `with` will pop; `set_default_device` insists on the very bottom.
             keeps_bottom = bool(modes) and modes[0] is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
             modes.insert(keeps_bottom, self)
@@ -110,10 +112,10 @@ class _Emulation(TorchFunctionMode):
             self._has_joined = True
 
     def leave(self) -> None:
-        # From another thread the stack is out of reach. The mode then stays, and passes everything through.
+        # From another thread the stack is out of reach. The mode then passes everything through until the next joins.
         if self._has_joined and self._thread == get_ident():
             _put_modes([mode for mode in _take_modes() if mode is not self])
-            self._has_joined = False
+        self._has_joined = False
 
 
 def _take_modes() -> list[Any]:
@@ -125,15 +127,16 @@ def _put_modes(modes: list[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
-def _new_tensor(kind: type, *args: Any, **kwargs: Any) -> Any:
-    """`torch.Tensor(3, 4)` and `torch.Tensor([1, 2])`, which no mode sees."""
-    construct, dtype = torch._C.TensorBase.__new__, _thread_default()
+def _new_tensor(*arguments: Any, **kwargs: Any) -> Any:
+    """`torch.Tensor(3, 4)` and `torch.Tensor([1, 2])`, which no mode sees. dynamo's import checks the signature."""
+    kind, *args = arguments
+    construct, dtype = torch._C.TensorBase.__new__, _request_default()
     is_alias = "other" in kwargs or "cdata" in kwargs or (len(args) == 1 and isinstance(args[0], torch.Tensor))
-    if is_alias or dtype is _process_default():
+    if is_alias or (dtype is _process_default() and kind is torch.Tensor):
         return construct(kind, *args, **kwargs)
     with torch._C.DisableTorchFunction():  # `new` is the same constructor, with the dtype of its tensor for a default
         made = construct(torch.Tensor).to(dtype).new(*args, **kwargs)
-    return made if kind is torch.Tensor else construct(kind, made)
+    return made if kind is torch.Tensor else torch.Tensor._make_subclass(kind, made)
 
 
 def _new_nested_tensor(tensors: Any, *args: Any, **kwargs: Any) -> Any:
@@ -146,4 +149,4 @@ def _new_nested_tensor(tensors: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _range(*args: Any, **kwargs: Any) -> Any:
     """Nor this factory."""
-    return call_under(_thread_default(), _process_default(), _stock_range, args, kwargs)
+    return call_under(_request_default(), _process_default(), _stock_range, args, kwargs)

@@ -9,7 +9,17 @@ from importlib import import_module
 
 from ftsafe._patching.shim import Apply, Shim
 
-_LIBRARIES = ("accelerate", "torch", "transformers", "tokenizers", "peft", "diffusers", "triton", "tqdm")
+_LIBRARIES = (
+    "accelerate",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "peft",
+    "diffusers",
+    "sentence_transformers",
+    "triton",
+    "tqdm",
+)
 SHIMS: tuple[Shim, ...] = tuple(shim for name in _LIBRARIES for shim in import_module(f"{__name__}.{name}").SHIMS)
 
 

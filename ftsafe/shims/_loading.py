@@ -12,7 +12,7 @@ from ftsafe._torch.default_dtype import private_default_dtype, warm_device_const
 
 
 def make_empty_weights_local(patch: Patch, module: ModuleType, name: str) -> None:
-    """Confine a copy of accelerate's `init_on_device`, which replaces `Module` methods and torch's factories."""
+    """For a copy of accelerate's `init_on_device`, which replaces `Module` methods and torch's factories."""
     make_request_local(
         patch, module, name, "register_parameter", "register_buffer", "setattr", prepare=warm_device_constructors
     )
@@ -24,7 +24,7 @@ def clean_init_table(module: ModuleType) -> None:
     table.update({name: unproxied(function) for name, function in table.items()})
 
 
-def dtype_scope(is_left_to_upstream: Callable[[], bool]) -> AbstractContextManager[None]:
+def dtype_scope(is_left_to_upstream: Callable[[], bool]) -> AbstractContextManager[object]:
     return nullcontext() if is_left_to_upstream() else private_default_dtype()
 
 

@@ -53,7 +53,7 @@ def test_they_are_all_still_there():
 
 
 def test_no_other_package_spells_one():
-    known = {path.rpartition(".")[2] for path in names.PATHS}
+    known = {path.rpartition(".")[2] for path in names.PATHS} - {"_cache"}  # transformers has one too
     strays = [
         f"{file.relative_to(CHECKOUT)}: {name}"
         for file in (CHECKOUT / "ftsafe").rglob("*.py")
@@ -66,7 +66,7 @@ def test_no_other_package_spells_one():
             or _is_attribute(name, known)
         )
     ]
-    assert strays == []
+    assert not strays, "\n".join(strays)
 
 
 def _is_attribute(name, known):
