@@ -1,4 +1,5 @@
 import copy
+import functools
 import gc
 import pickle
 import threading
@@ -19,12 +20,15 @@ pytestmark = pytest.mark.every_stack
 TEXT = f"{WORDS} </s> The <new>"
 
 
+def pausing(tokenizer, *args, **kwargs):
+    transformers.PreTrainedTokenizerFast.set_truncation_and_padding(tokenizer, *args, **kwargs)
+    if kwargs["max_length"] == 2:
+        tokenizer.arrived.set()
+        assert tokenizer.go_on.wait(LIMIT)
+
+
 class Pausing(transformers.PreTrainedTokenizerFast):
-    def set_truncation_and_padding(self, *args, **kwargs):
-        super().set_truncation_and_padding(*args, **kwargs)
-        if kwargs["max_length"] == 2:
-            self.arrived.set()
-            assert self.go_on.wait(LIMIT)
+    set_truncation_and_padding = pausing
 
     def _switch_to_input_mode(self):
         if getattr(self, "languages", None):
@@ -117,6 +121,18 @@ def test_with_no_spare_left_a_call_waits_for_the_tokenizer(gated, monkeypatch):
         waiting = spawn(tokenizer.encode, TEXT)
         wait_until(lambda: waits.graph.contended)
     assert waiting.result(LIMIT) == alone
+
+
+@pytest.mark.parametrize("spares", [0, 1])
+def test_a_lone_call_of_a_library_class_keeps_its_options_when_another_arrives(gated, monkeypatch, spares):
+    monkeypatch.setattr(_backends, "MAX_SPARES", spares)
+    tokenizer = word_tokenizer()
+    alone = tokenizer(TEXT).data
+    tokenizer.set_truncation_and_padding = functools.partial(pausing, tokenizer)
+    with busy(tokenizer):
+        second = spawn(tokenizer, TEXT)
+        wait_until(second.done if spares else lambda: waits.graph.contended)
+    assert second.result(LIMIT).data == alone
 
 
 def test_a_lone_thread_leaves_the_same_pickle_copy_and_files(tmp_path):
@@ -213,11 +229,7 @@ def test_nllb_encodes_sources_in_parallel_and_targets_alone(gated):
     nllb = getattr(transformers, "NllbTokenizerFast", transformers.NllbTokenizer)
 
     class Translating(nllb):
-        def set_truncation_and_padding(self, *args, **kwargs):
-            super().set_truncation_and_padding(*args, **kwargs)
-            if kwargs["max_length"] == 2:
-                self.arrived.set()
-                assert self.go_on.wait(LIMIT)
+        set_truncation_and_padding = pausing
 
     tokenizer = Translating(tokenizer_object=word_backend(), src_lang="eng_Latn", tgt_lang="fra_Latn")
     source, target = tokenizer("fox").data, tokenizer(text_target="fox").data

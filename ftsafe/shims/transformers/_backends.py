@@ -7,6 +7,7 @@ and every other change goes to the backend itself and renews the spares.
 """
 
 import _thread
+from contextvars import Context
 from itertools import count
 from typing import Any
 
@@ -37,13 +38,33 @@ class Lease(Lock):
 
     def __init__(self) -> None:
         super().__init__("a tokenizer")
-        self.user: dict[None, Call] = {}
-        """The call that has the backend itself. Assumed atomic: `setdefault`."""
+        self.user: dict[None, Call | int] = {}
+        """The call that has the backend itself, or its thread if it has no claim. Assumed atomic: `setdefault`."""
+        self.claimed_for_user: list[Claim] = []
         self.displaced: tuple[Any, ...] = ()
         """The post-processor that this call found, once it has put in its own, as target mode does."""
         self.replacements = 0
         self.spares = _Spares()
         self.has_lent = False
+
+    def claim_for_user(self) -> None:
+        """Before waiting for the backend: list a call that has no claim, so that the lock knows whom to wait for."""
+        if isinstance(thread := self.user.get(None), int):
+            claim = self.hold(SHARED, "a tokenizer call")
+            Context().run(claim.acquire)  # so that it is not the caller's own
+            claim.thread = thread
+            self.claimed_for_user.append(claim)
+            if self.user.get(None) != thread:
+                self.release_for_user()
+
+    def release_for_user(self) -> None:
+        while claim := _popped(self.claimed_for_user):
+            claim.release()
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        if isinstance(thread := self.user.get(None), int) and thread != _thread.get_ident():
+            self.user = {}
 
     def resting_post_processor(self, backend: Any) -> tuple[Any, bool]:
         """Return the post-processor from before the running call, and whether that call has replaced it."""
@@ -81,7 +102,7 @@ class Call(Claim):
         self.outer = outer
         self.is_upstreams = is_upstreams
         """It is transformers' own method, which makes its inner calls one after another."""
-        self.user: dict[None, Call] = {}
+        self.user: dict[None, Call | int] = {}
         """The inner call, on this thread or another, that is using what this one has."""
 
     def covers_caller(self) -> bool:

@@ -4,6 +4,7 @@ Every call runs on the tokenizer itself. What it sets on the backend is its own 
 on the Python object, as a subclass with a counter does, or NLLB's tokenizer in target mode, has the tokenizer alone.
 """
 
+import _thread
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FunctionType, ModuleType
@@ -85,28 +86,64 @@ def _with_own_options(name: str, method: FunctionType, base: type, leases: Lease
     option = "use_source_tokenizer" if name == "_decode" else "text_target"
     position = positional.index(option) if option in positional else None
 
+    plain: set[type] = set()  # transformers' own classes, on which this method stores nothing
+
     def call(*args: Any, **kwargs: Any) -> Any:
+        if not args or type(args[0]) not in plain:
+            return call_with_claim(*args, **kwargs)
+        lease, backend = leases.of(args[0])
+        thread = _thread.get_ident()
+        if backend is None or lease.user.get(None) == thread:
+            return method(*args, **kwargs)
+        # A claim costs a tenth of a short call, so a call that is alone goes without. Whoever claims looks at `user`.
+        try:
+            if lease.user.setdefault(None, thread) is thread and not lease.holders:
+                return method(*args, **kwargs)
+        finally:
+            if lease.user.get(None) is thread:
+                lease.user.clear()
+                if lease.claimed_for_user:
+                    lease.release_for_user()
+        return call_with_claim(*args, **kwargs)
+
+    def call_with_claim(*args: Any, **kwargs: Any) -> Any:
         if not args or not isinstance(tokenizer := args[0], base):  # a mixin serves other classes too
             return method(*args, **kwargs)
         lease, backend = leases.of(tokenizer)
-        if (outer := lookup(lease)) is not None and outer.covers_caller():
+        outer = lookup(lease)
+        if (outer is not None and outer.covers_caller()) or lease.user.get(None) == _thread.get_ident():
             return method(*args, **kwargs)
         entry = _entry(type(tokenizer), name)
+        if entry.target_mode is SHARED and not entry.is_users:
+            plain.add(type(tokenizer))
         value = kwargs.get(option) if position is None else args[position]
         switches = may_switch or (value is not None and value is not False)
         claim = Call(lease, entry.target_mode if switches else entry.mode, entry.what, outer, is_upstreams=is_upstreams)
         try:
-            claim.acquire()
-            if backend is not None and not _take_a_backend(claim, tokenizer, backend, entry):
-                claim.release()
-                claim = Call(lease, EXCLUSIVE, entry.what, outer, is_upstreams=is_upstreams)
-                claim.acquire()
-                claim.take_backend()
+            claim = _enter(claim, tokenizer, backend, entry)
             return method(*args, **kwargs)
         finally:
             claim.release()
 
     return call
+
+
+def _enter(claim: Call, tokenizer: Any, backend: Any, entry: _Entry) -> Call:
+    """Return the claim that is held in the end: with no spare to be had, a call waits until it has the backend."""
+    lease, outer = claim.lock, claim.outer
+    try:
+        claim.acquire()
+        while backend is not None and not _take_a_backend(claim, tokenizer, backend, entry) and outer is None:
+            claim.release()
+            lease.claim_for_user()
+            claim = Call(lease, EXCLUSIVE, entry.what, None, is_upstreams=claim.is_upstreams)
+            claim.acquire()
+            if isinstance(lease.user.get(None), Call):  # the lock has let it in beside a holder that waits for it
+                break
+    except BaseException:
+        claim.release()
+        raise
+    return claim
 
 
 def _take_a_backend(claim: Call, tokenizer: Any, backend: Any, entry: _Entry) -> bool:
@@ -130,16 +167,16 @@ def _in_target_mode(block: Function, leases: Leases) -> Function:
         outer = lookup(lease)
         mode = _TARGET_BLOCK if entry.target_mode is SHARED else EXCLUSIVE
         with Overrides({(_in_target_mode, id(self)): True}):
-            if outer is not None and outer.covers_caller():
+            if (outer is not None and outer.covers_caller()) or lease.user.get(None) == _thread.get_ident():
                 with block(self, *args, **kwargs):
                     yield
                 return
-            for wanted in (mode, EXCLUSIVE):  # the second only if there is no spare
-                with (claim := Call(lease, wanted, entry.what, outer, is_upstreams=True)):
-                    if backend is None or _take_a_backend(claim, self, backend, entry) or wanted is EXCLUSIVE:
-                        with block(self, *args, **kwargs):
-                            yield
-                        return
+            claim = _enter(Call(lease, mode, entry.what, outer, is_upstreams=True), self, backend, entry)
+            try:
+                with block(self, *args, **kwargs):
+                    yield
+            finally:
+                claim.release()
 
     return target_block
 
