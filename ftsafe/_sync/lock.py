@@ -243,7 +243,9 @@ class Lock(ForkAware):
                 continue
             # A run of readers need not be walked: what is in the way of one is in the way of the next.
             beyond = None if held or earlier.wait is None else earlier.wait.blocker
-            if beyond and (beyond.wait or beyond in self.holders) and claim.is_blocked_by(beyond):
+            # Unless it has since queued behind this claim, and so waits for it.
+            is_ahead = beyond in self.holders or (beyond and beyond.wait and beyond in queue[:position])
+            if beyond and is_ahead and claim.is_blocked_by(beyond):
                 return beyond
         return None
 

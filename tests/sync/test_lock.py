@@ -164,3 +164,16 @@ def test_an_interrupted_wait_leaves_no_trace():
     finally:
         signal.signal(signal.SIGUSR1, previous)
     assert (list(lock.holders), lock.queue) == ([reader], [])
+
+
+def test_a_reader_never_waits_for_a_writer_that_has_queued_behind_it():
+    """The steps of `acquire` and `release` are taken apart, to show the writer to two readers as it passes."""
+    lock, log = Lock("it"), []
+    leaving, passing = lock.acquire(EXCLUSIVE, "leaving"), lock.hold(EXCLUSIVE, "passing")
+    first = visit(lock, SHARED, log, "first")
+    lock._unlist(leaving)
+    lock.writers[passing] = lock.holders[passing] = passing.is_open = True
+    second = visit(lock, SHARED, log, "second")
+    leaving.release()
+    finish(spawn(lambda: (lock.contend(passing, ()), passing.release())), first, second)
+    assert sorted(log) == ["first", "second"]
