@@ -101,7 +101,7 @@ _by_reader: dict[object, WhileInUse] = {}  # one each, however many flags it rea
 
 @cache
 def _redirections(module: ModuleType, name: str) -> list[WhileInUse]:
-    functions = _functions_in(module, vars(module), set())
+    functions = functions_of(module)
     readers = [function for function in functions if _only_reads(unredirected(function).__code__, name)]
     with WhileInUse.lock:
         if module not in _by_reader:
@@ -119,7 +119,7 @@ def _only_reads(code: CodeType, name: str) -> bool:
 
 def unreachable_readers(module: ModuleType, name: str) -> set[str]:
     """Return the names of the module's functions that read `name` and cannot be shown an override of it."""
-    codes = [unredirected(function).__code__ for function in _functions_in(module, vars(module), set())]
+    codes = [unredirected(function).__code__ for function in functions_of(module)]
     return {code.co_qualname for code in codes if _reads(code, name) and globals_stored_by(code)}
 
 
@@ -142,8 +142,12 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
             yield from _with_nested(constant)
 
 
-def _functions_in(module: ModuleType, namespace: Any, seen: set[int]) -> Iterator[FunctionType]:
+def functions_of(module: ModuleType) -> Iterator[FunctionType]:
     """Yield the functions and methods that `module` defines, looking through decorators."""
+    return _functions_in(module, vars(module), set())
+
+
+def _functions_in(module: ModuleType, namespace: Any, seen: set[int]) -> Iterator[FunctionType]:
     pending = list(namespace.copy().values())
     while pending:
         value = pending.pop()

@@ -52,7 +52,14 @@ class Awaited:
 
     async def __aenter__(self) -> None:
         claim, waits = self._claim, list[_TaskWait]()
-        own = [block for block in request.current() if isinstance(block, Claim) and block.thread == claim.thread]
+        # A task has in its context the blocks of the task that started it, which does not wait with it.
+        own = [
+            block
+            for block in request.current()
+            if isinstance(block, Claim) and block.thread == claim.thread and block.opener in (None, current_task())
+            if block not in claim.strangers
+        ]
+        claim.opener = current_task()
 
         def make_wait(claim: Claim, frame: FrameType) -> Wait:
             waits.append(wait := _TaskWait(claim, frame))
@@ -78,6 +85,7 @@ class Awaited:
 
     async def __aexit__(self, *exc_info: object) -> None:
         self._claim.release()
+        self._claim.opener = None
 
 
 def current_task() -> object:

@@ -45,6 +45,8 @@ class Claim(Block):
     strangers: Stack = ()
     """Blocks in the context that handed this work off, but do not own it. It leaves them out until it ends."""
     make_wait: Callable[[Claim, FrameType], waits.Wait] = staticmethod(waits.Wait)
+    opener: object = None
+    """The task that entered it by `async with`."""
     task: int | None = None
     """What stood in the graph for its task, when that last awaited a lock."""
     is_dormant = False

@@ -226,7 +226,7 @@ def _report(problem: str, advice: str, cycle: list[Wait]) -> Callable[[], str]:
 
 def places(frame: FrameType | None) -> list[tuple[str, int, str, None]]:
     """Return the top of a stack, without ftsafe's frames. Its thread must not be running, unless it is the caller's."""
-    found = []
+    found: list[tuple[str, int, str, None]] = []
     while frame is not None and len(found) < _STACK_DEPTH:
         if not frame.f_globals.get("__name__", "").startswith(("ftsafe._", "contextlib")):
             found.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, None))

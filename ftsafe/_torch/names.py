@@ -48,6 +48,7 @@ SWAP_WEIGHTS = _name("torch.nn.utils.stateless._reparametrize_module")
 
 # Tensors
 VERSION = _name("torch.Tensor._version")
+LOCAL_SHARD = _name("torch.distributed.tensor.DTensor._local_tensor")
 MAKE_SUBCLASS = _path("torch.Tensor._make_subclass")
 
 # Switches
@@ -60,7 +61,20 @@ ALLOWS_MUTATION = _name("torch.autograd.graph._allow_mutation_on_saved_tensors_e
 AUTOCAST_IS_ON = _name("torch.cpu.amp.autocast()._enabled")
 FUNCTORCH_TRANSFORMS = _path("torch._functorch.eager_transforms")
 
+DISPATCH = _path("torch.utils._python_dispatch")
+DISPATCH_FLAGS = (
+    _name(f"{DISPATCH}._is_in_torch_dispatch_mode"),
+    _name(f"{DISPATCH}._is_in_non_infra_torch_dispatch_mode"),
+    _name(f"{DISPATCH}._is_in_any_mode_without_ignore_compile_internals"),
+)
+DISPATCH_DEPTH = _path("torch._C._len_torch_dispatch_stack")
+START_PROFILE = _name("torch.autograd.profiler.profile._prepare_trace")
+
 # Unpickling
+UTILITIES = _path("torch._utils")
+UNCHECKED_SPARSE = _name(f"{UTILITIES}._sparse_tensors_to_validate", always=False)
+OWN_UNCHECKED_SPARSE = _name(f"{UTILITIES}._get_sparse_tensors_to_validate", always=False)
+LOAD_STATE = _name("torch.serialization._serialization_tls")
 UNPICKLER = _path("torch._weights_only_unpickler")
 SAFE_GLOBALS = _name(f"{UNPICKLER}._marked_safe_globals_set")
 SAFE_GLOBALS_BLOCK = _name(f"{UNPICKLER}._safe_globals")
@@ -77,6 +91,14 @@ MAKE_FX_TRACER = _name("torch.fx.experimental.proxy_tensor._MakefxTracer")
 COMPILING_FLAG = _name("torch.compiler._is_compiling_flag", always=False)
 SCRIPTING = _path("torch.jit._recursive")
 CALLBACK_FROM_STANCE = _name("torch._dynamo.eval_frame._callback_from_stance")
+EVAL_FRAME = _path("torch._dynamo.eval_frame")
+STANCE = _name(f"{EVAL_FRAME}._stance")
+SET_STANCE = _name(f"{EVAL_FRAME}._set_stance")
+CONFIGS = _path("torch.utils._config_module")
+CONFIG_ENTRY = _name(f"{CONFIGS}._ConfigEntry")
+CONFIG_PATCHER = _name(f"{CONFIGS}.ConfigModule._make_closure_patcher")
+CONFIG_IS_DIRTY = _name("torch.compiler.config._is_dirty", always=False)
+CONFIG_OWN_IS_DIRTY = _name("torch.compiler.config._hash_dirty_var", always=False)
 EXPORT_ENTRY_POINTS = {
     "torch.export._trace": [_name("torch.export._trace._export")],
     "torch._export.serde.serialize": ["GraphModuleDeserializer.deserialize"],

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ftsafe._torch import names
 from ftsafe.checkpoint.file_format import DTYPE_CODES, RESERVED_NAME
 
 _AT_REST: tuple[type, ...] = (dict, OrderedDict, list, tuple, type({}.items()), type(OrderedDict().items()))
@@ -93,10 +94,10 @@ def _has_its_memory(tensor: Any) -> bool:
 
 def _identity(tensor: Any, is_stream: bool) -> Hashable:
     """Return what two names share if they are tied, or None where that cannot be told. Storing both loses nothing."""
-    local = tensor._local_tensor if is_distributed(tensor) else tensor
+    local = getattr(tensor, names.LOCAL_SHARD) if is_distributed(tensor) else tensor
     if not local.numel() or (is_stream and tensor.is_inference()):
         return None
     # Not the address: a stream's tensors are freed as it goes, and a later one may get the same address.
     storage = StorageWeakRef(local.untyped_storage())
     view = (local.storage_offset(), local.shape, local.stride(), local.dtype, local.is_conj(), local.is_neg())
-    return storage, view, tensor._version if is_stream else None
+    return storage, view, getattr(tensor, names.VERSION) if is_stream else None

@@ -17,6 +17,7 @@ _LIBRARIES = (
     "peft",
     "diffusers",
     "sentence_transformers",
+    "huggingface_hub",
     "triton",
     "tqdm",
 )

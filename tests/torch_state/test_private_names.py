@@ -14,7 +14,8 @@ from support import CHECKOUT
 PACKAGE = CHECKOUT / "ftsafe" / "_torch"
 PRIVATE = re.compile(r"torch(\.\w+)*\._[A-Za-z][\w.]*")
 TARGETS = {module for shim in SHIMS for module in shim.modules if PRIVATE.fullmatch(module)}
-"""Named by the shims' records, which load before torch does."""
+TARGETS |= {"torch._dynamo", "torch._dynamo.variables.functions"}
+"""Modules that are named by code that loads before torch does: the shims' records, redirects and doctor's probes."""
 
 
 def spelled_in(file, strings=True):

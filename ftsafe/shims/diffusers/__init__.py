@@ -9,6 +9,11 @@ SHIMS: tuple[Shim, ...] = (
         "Loading a model replaces torch.nn.init, so other threads' layers stay uninitialised.",
     ),
     Shim(
+        "diffusers.remote_code",
+        ("diffusers.utils.dynamic_modules_utils",),
+        "A load of custom code imports a file that another thread's load is still copying, and finds no class in it.",
+    ),
+    Shim(
         "diffusers.dtype",
         ("diffusers.models.modeling_utils",),
         "from_pretrained sets the default dtype of the whole process.",

@@ -110,6 +110,31 @@ SHIMS: tuple[Shim, ...] = (
         "Overlapping jit.trace calls share one module map, and record each other's submodules wrongly.",
     ),
     Shim(
+        "torch.compiler_stance",
+        ("torch._dynamo",),
+        "A set_stance block changes how every thread's compiled functions run, and overlapping blocks leave it on.",
+    ),
+    Shim(
+        "torch.config_patch",
+        ("torch",),
+        "A config.patch block changes the compiler's settings for every thread, and overlapping blocks leave them on.",
+    ),
+    Shim(
+        "torch.dispatch_flags",
+        ("torch",),
+        "One thread's dispatch mode makes others' compiled functions run uncompiled, and crossed modes leave it so.",
+    ),
+    Shim(
+        "torch.profiler",
+        ("torch",),
+        "Overlapping profiles share one session, so they lose their events or crash the process.",
+    ),
+    Shim(
+        "torch.sparse_checks",
+        ("torch",),
+        "torch.load checks another thread's sparse tensors, so a sound file is refused and a damaged one accepted.",
+    ),
+    Shim(
         "torch.compile_on_threads",
         ("torch._dynamo.eval_frame",),
         "Where torch was built for another patch release of 3.14t, compiled functions segfault on worker threads.",

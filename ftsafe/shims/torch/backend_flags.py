@@ -26,4 +26,8 @@ def apply(torch: ModuleType, patch: Patch) -> None:
 
         return holding("detect_anomaly", instance.check_nan, make_block)
 
+    def sparse_checks(instance: Any, stock: Block) -> Block:
+        return holding("check_sparse_tensor_invariants", instance.state, lambda: stock)
+
     redirect_block_class(patch, torch.autograd.detect_anomaly, detect_anomaly)
+    redirect_block_class(patch, torch.sparse.check_sparse_tensor_invariants, sparse_checks)

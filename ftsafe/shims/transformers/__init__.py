@@ -29,6 +29,11 @@ SHIMS: tuple[Shim, ...] = (
         releases={"transformers.initialization": "5.1-"},
     ),
     Shim(
+        "transformers.remote_code",
+        ("transformers.dynamic_module_utils",),
+        "A load of custom code imports a file that another thread's load is still copying, and finds no class in it.",
+    ),
+    Shim(
         "transformers.dtype",
         ("transformers.modeling_utils",),
         "from_pretrained and from_config set the default dtype of the whole process.",

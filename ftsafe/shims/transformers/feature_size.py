@@ -7,8 +7,7 @@ from copy import copy
 from types import ModuleType
 from typing import Any
 
-from ftsafe._errors import NotNeeded
-from ftsafe._patching.patch import Function, Patch, mentions
+from ftsafe._patching.patch import Function, Patch, expect
 from ftsafe._sync.object_locks import locked
 
 _SWAPPERS = {
@@ -20,8 +19,7 @@ _SWAPPERS = {
 
 def apply(module: ModuleType, patch: Patch) -> None:
     name, method = _SWAPPERS[module.__name__.rpartition(".")[2]]
-    if "feature_size" not in mentions(getattr(module, name), method):
-        raise NotNeeded(f"{name} does not swap feature_size in this version")
+    expect(getattr(module, name), method, "feature_size")
     patch.wrap(getattr(module, name), method, _on_a_copy)
 
 

@@ -6,15 +6,13 @@ The tables are built aside, and the shared processor only ever gets finished one
 from types import ModuleType
 from typing import Any
 
-from ftsafe._errors import NotNeeded
 from ftsafe._patching.patch import Function, Patch, expect
 
 _IS_READY = "prepared_bias_variables"
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    if not hasattr(processor := module.SequenceBiasLogitsProcessor, "_prepare_bias_variables"):
-        raise NotNeeded("this version does not prepare the bias on first use")
+    processor = module.SequenceBiasLogitsProcessor
     expect(processor, "_prepare_bias_variables", _IS_READY)
     patch.wrap(processor, "_prepare_bias_variables", _published_when_done)
 

@@ -1,0 +1,5 @@
+"""Loads of custom code take turns."""
+
+from ftsafe.shims._remote_code import apply
+
+__all__ = ["apply"]
