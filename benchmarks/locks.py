@@ -37,7 +37,7 @@ def hand_over(waiters):
 
     threads = [threading.Thread(target=wait) for _ in range(waiters)]
     holder = Claim(lock, EXCLUSIVE, "the holder")
-    lock.holders[holder] = lock.writers[holder] = True  # in no context, which a new thread could inherit
+    lock.holders[holder] = lock.writers[holder] = 0.0  # in no context, which a new thread could inherit
     holder.never_stalls = True
     for thread in threads:
         thread.start()

@@ -31,6 +31,8 @@ _HOMES = {
     "DevicePool": "ftsafe.pool",
     "save_sharded": "ftsafe.checkpoint",
     "explain_oom": "ftsafe._devices.oom",
+    "stats": "ftsafe.diagnose.live.stats",
+    "PrometheusCollector": "ftsafe.diagnose.live.prometheus",
 }
 
 TYPE_CHECKING = False  # importing typing would cost more than the rest of this module
@@ -55,6 +57,8 @@ if TYPE_CHECKING:
     from ftsafe._torch.default_dtype import default_dtype as default_dtype
     from ftsafe._torch.rng import rng as rng
     from ftsafe.checkpoint import save_sharded as save_sharded
+    from ftsafe.diagnose.live.prometheus import PrometheusCollector as PrometheusCollector
+    from ftsafe.diagnose.live.stats import stats as stats
     from ftsafe.pool import DevicePool as DevicePool
     from ftsafe.shims.accelerate._scope import accelerator_scope as accelerator_scope
 else:

@@ -30,6 +30,10 @@ def install(only: Names = None, skip: Names = None, strict: bool = False) -> Non
     Otherwise it warns once, `status()` gives the reason, and the program goes on.
     """
     stalls.settings()  # a mistake is better named now than at the first stall
+    if signal := os.environ.get("FTSAFE_DUMP_SIGNAL", "").strip():
+        from ftsafe.diagnose.live.dump import dump_on
+
+        dump_on(signal)
     _registry.install(*_choose(only, skip), strict=strict)
 
 

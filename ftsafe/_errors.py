@@ -1,6 +1,8 @@
-"""What ftsafe raises and warns with."""
+"""What ftsafe raises, warns with and logs."""
 
 import sys
+
+_LEVELS = {"wait": 10, "turns": 20, "warning": 30, "stall": 30, "timeout": 30, "deadlock": 40}
 
 
 class ShimError(RuntimeError):
@@ -19,10 +21,20 @@ class FtsafeWarning(RuntimeWarning):
     """ftsafe could not keep its promise for one call, or sees a hazard that it cannot mend."""
 
 
-def warn(message: str) -> None:
+def log(event: str, message: str) -> None:
+    """Send an event to the logger `ftsafe`, if the program listens. Never call it under a leaf lock."""
+    logging = sys.modules.get("logging")
+    if logging is not None and hasattr(logging, "captureWarnings"):  # the last that its import defines
+        logger = logging.getLogger("ftsafe")
+        if logger.hasHandlers():  # or logging's last resort would print each warning a second time
+            logger.log(_LEVELS[event], "%s", message, extra={"ftsafe_event": event})
+
+
+def warn(message: str, event: str = "warning") -> None:
     """Warn in the name of the nearest caller that is not ftsafe's own."""
     import warnings  # see ftsafe.auto
 
+    log(event, message)
     frame, level = sys._getframe(), 1
     while frame.f_back and (
         frame.f_globals.get("__name__", "").startswith(("ftsafe._", "ftsafe.shims", "contextlib"))

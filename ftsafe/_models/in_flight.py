@@ -30,7 +30,7 @@ def drain(interceptors: list[Interceptor], what: str, *, is_explicit: bool) -> I
         lock, own = Lock("the model"), _own_calls(modules)
         earlier = lock.hold(EXCLUSIVE, "a call that began earlier")
         earlier.thread, earlier.never_stalls = None, is_explicit  # with no thread it would always look parked
-        lock.holders[earlier] = True
+        lock.holders[earlier] = 0.0
         calls: list[ref[MethodType]] = []
         ended: list[object] = []
 

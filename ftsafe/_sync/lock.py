@@ -19,6 +19,7 @@ from time import monotonic
 from types import FrameType
 
 from ftsafe._errors import DeadlockError, warn
+from ftsafe._process.counters import BATCH, counters_of
 from ftsafe._process.fork import ForkAware
 from ftsafe._sync import stalls, waits
 from ftsafe._sync.generators import follow_generator
@@ -31,6 +32,8 @@ _get_blocks, _set_blocks = blocks.get, blocks.set
 
 class Claim(Block):
     """One entry into a lock. Use it once: in a `with`, or by `acquire` and `release`, which any thread may call."""
+
+    __slots__ = ("_cleanup", "is_open", "lock", "mode", "thread", "what")  # what every entry stores, for speed
 
     is_inherited = False
     is_explicit = False
@@ -83,11 +86,11 @@ class Claim(Block):
             outer = self._enclosing() if outer[0].is_open or len(outer) > 1 else ()
         self.is_open = True
         if self.mode.is_read:
-            lock.holders[self] = True
+            lock.holders[self] = monotonic()
             if lock.queue or lock.writers:
                 lock.contend(self, outer)
         else:
-            lock.writers[self] = lock.holders[self] = True
+            lock.writers[self] = lock.holders[self] = monotonic()
             if lock.queue or len(lock.holders) > 1:
                 lock.contend(self, outer)
         _set_blocks((self, *outer) if outer else (self,))
@@ -95,11 +98,15 @@ class Claim(Block):
     def release(self) -> None:
         lock = self.lock
         self.is_open = False
-        lock.holders.pop(self, None)
+        since = lock.holders.pop(self, None)
         if lock.writers:
             lock.writers.pop(self, None)
         if lock.queue:
             waits.departed(self)
+        if since:
+            (hold_times := lock.counters.hold_times).append(monotonic() - since)
+            if len(hold_times) > BATCH:
+                lock.counters.add_up()
         if self._cleanup:
             self._clean_up()
 
@@ -133,8 +140,10 @@ class Lock(ForkAware):
     def __init__(self, name: str, *, nests: bool = False) -> None:
         self.name = name
         self.nests = nests
-        self.holders: dict[Claim, bool] = {}
-        self.writers: dict[Claim, bool] = {}
+        self.counters = counters_of(name)
+        self.holders: dict[Claim, float] = {}
+        """Each with the time at which it got in."""
+        self.writers: dict[Claim, float] = {}
         """The holders that a reader has to look at."""
         self.queue: list[Claim] = []
         super().__init__()
@@ -150,7 +159,7 @@ class Lock(ForkAware):
         return self.hold(mode, what, timeout).__enter__()
 
     def after_fork(self) -> None:
-        self.holders = {claim: True for claim in self.holders}  # noqa: C420 (see fork)
+        self.holders = {claim: monotonic() for claim in self.holders}  # see fork
         self.writers, self.queue = {claim: True for claim in self.holders if not claim.mode.is_read}, []
         for claim in list(self.holders):
             claim.watchers = None
@@ -218,7 +227,7 @@ class Lock(ForkAware):
         if claim.wait:
             if not claim.mode.is_read:
                 self.writers[claim] = True
-            self.holders[claim] = True
+            self.holders[claim] = monotonic()
             self.dequeue(claim)
 
     def dequeue(self, claim: Claim) -> None:

@@ -7,6 +7,7 @@ have been parked in a wait on another thread for the stall time. The waiter then
 
 from __future__ import annotations
 
+import _thread
 import os
 import sys
 from contextlib import suppress
@@ -98,9 +99,10 @@ def check(wait: Wait) -> None:
         for each in seen:
             each.was_reported = True
         message = _message(wait, holders[0], idle, "gives up" if raises else "goes on" if goes_on else "keeps waiting")
+        claim.lock.counters.add(stalls=is_stall)
         if raises:
-            raise DeadlockError(message)
-        warn(message)
+            wait.fail(DeadlockError(message), "deadlock")
+        warn(message, "stall")
     if goes_on:
         with graph:
             if set(claim.blockers()) <= set(holders):
@@ -115,13 +117,15 @@ def _message(wait: Wait, holder: Claim, idle: float, outcome: str) -> str:
         f"the first {outcome}. If the holder is waiting for this work, wrap the work in ftsafe.carry(). If it is "
         "only slow, raise FTSAFE_STALL_TIMEOUT."
     )
-    return "\n".join(
-        [problem, describe("The waiter", wait.stack or places(wait.frame)), describe("The holder", _stack(holder))]
-    )
+    waiter = describe("The waiter", wait.stack or places(wait.frame))
+    return "\n".join([problem, waiter, describe("The holder", stack_of(holder.thread))])
 
 
-def _stack(holder: Claim) -> object:
-    return places(sys._current_frames().get(holder.thread or 0))
+def stack_of(thread: int | None) -> object:
+    """Return the stack of a thread, or nothing if it is running."""
+    if thread is None or (thread != _thread.get_ident() and _is_on_a_processor(thread)):
+        return []
+    return places(sys._current_frames().get(thread))
 
 
 def _look_at(holder: Claim, period: float) -> Idleness:

@@ -21,7 +21,7 @@ from itertools import count
 from time import monotonic
 from types import FrameType
 
-from ftsafe._errors import DeadlockError, warn
+from ftsafe._errors import DeadlockError, log, warn
 from ftsafe._process.fork import after_fork
 from ftsafe._sync.request import current
 
@@ -54,6 +54,7 @@ class Wait:
         self.claim: Claim = claim
         self.frame = frame
         self.works = works
+        self.began, self.seconds = monotonic(), 0.0
         self.thread, self.number = _thread.get_ident(), next(_numbers)
         self._alarm = _thread.allocate_lock()  # looked up now, since gevent replaces it
         self._alarm.acquire()
@@ -61,14 +62,23 @@ class Wait:
     def next_pause(self, interval: float) -> float:
         claim = self.claim
         if (left := claim.deadline - monotonic()) <= 0:
-            raise TimeoutError(f"{claim.what} waited {claim.timeout:g} s for {claim.lock.name}, which others kept")
+            message = f"{claim.what} waited {claim.timeout:g} s for {claim.lock.name}, which others kept"
+            self.fail(TimeoutError(message), "timeout")
         return min(left, interval)
 
     def conclude(self) -> None:
         if self.error:
-            raise DeadlockError(self.error())
+            self.fail(DeadlockError(self.error()), "deadlock")
         if self.warning:
             warn(self.warning())
+        if self.seconds:  # logged after the block, because a handler is the user's code and may need the lock
+            message = f"{self.claim.what} waited {self.seconds:.3f} s for {self.claim.lock.name}"
+            self.claim.on_close(lambda: log("wait", message))
+
+    def fail(self, error: Exception, event: str) -> None:
+        self.claim.lock.counters.add(**{f"{event}s": 1})
+        log(event, str(error))
+        raise error
 
     def sleep(self, seconds: float) -> None:
         self._alarm.acquire(timeout=seconds if seconds < _thread.TIMEOUT_MAX else -1)
@@ -127,6 +137,9 @@ class _Graph:
     def remove(self, wait: Wait) -> None:
         self.joins.pop(wait, None)
         if self.waits.get(wait.thread) is wait:
+            if wait.claim:
+                wait.seconds = monotonic() - wait.began
+                wait.claim.lock.counters.add(waits=1, seconds_waited=wait.seconds)
             outer = wait.interrupted
             if outer and (outer in self.joins or (outer.claim and outer.claim.wait)):
                 self.waits[wait.thread] = outer

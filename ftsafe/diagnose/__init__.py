@@ -1,1 +1,1 @@
-"""Finding out what is wrong: doctor, audit and out-of-memory notes."""
+"""Finding out what is wrong: the doctor, the audit, the race detector, and the view of a running program."""
