@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 
 from ftsafe._patching.registry import Registry
 from ftsafe._patching.selection import resolve
-from ftsafe._sync import stalls
 from ftsafe.shims import SHIMS, load_apply
 
 TYPE_CHECKING = False  # see ftsafe.auto
 if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+    from contextlib import _GeneratorContextManager
+
     from ftsafe._patching.status import ShimStatus
 
-Names = str | Iterable[str] | None
+    Names = str | Iterable[str] | None
 
 _registry = Registry(SHIMS, load_apply)
 
@@ -29,7 +29,10 @@ def install(only: Names = None, skip: Names = None, strict: bool = False) -> Non
     With `strict`, a shim that finds its target reshaped raises ShimError, here or from the later import.
     Otherwise it warns once, `status()` gives the reason, and the program goes on.
     """
-    stalls.settings()  # a mistake is better named now than at the first stall
+    if "FTSAFE_ON_STALL" in os.environ or "FTSAFE_STALL_TIMEOUT" in os.environ:
+        from ftsafe._sync import stalls
+
+        stalls.settings()  # a mistake is better named now than at the first stall
     if signal := os.environ.get("FTSAFE_DUMP_SIGNAL", "").strip():
         from ftsafe.diagnose.live.dump import dump_on
 
@@ -42,12 +45,16 @@ def uninstall() -> None:
     _registry.uninstall()
 
 
-@contextmanager
-def patched(only: Names = None, skip: Names = None) -> Iterator[None]:
+def patched(only: Names = None, skip: Names = None) -> _GeneratorContextManager[None]:
     """Turn shims on, for the whole process, until the block ends. Blocks may nest and overlap across threads."""
-    wanted, _ = _choose(only, skip)
-    with _registry.holding(wanted):
-        yield
+    from contextlib import contextmanager
+
+    @contextmanager
+    def block() -> Iterator[None]:
+        with _registry.holding(_choose(only, skip)[0]):
+            yield
+
+    return block()
 
 
 def status() -> dict[str, ShimStatus]:

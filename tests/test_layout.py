@@ -5,7 +5,7 @@ import ast
 import pytest
 
 import ftsafe
-from support import CHECKOUT, run_program
+from support import CHECKOUT, run_program, run_python
 
 PACKAGES = "_process _patching _sync _overrides _torch _devices _models shims pool checkpoint diagnose stress cli"
 RANK = {package: rank for rank, package in enumerate(PACKAGES.split())}
@@ -42,6 +42,12 @@ def test_importing_ftsafe_changes_nothing_and_auto_loads_no_library():
         import ftsafe.auto
         assert not set(sys.modules) - modules & {ML_LIBRARIES | {"inspect", "logging", "typing", "threading"}}
     """)
+
+
+def test_auto_alone_loads_neither_the_lock_manager_nor_the_slow_standard_modules():
+    program = f"import site, sys; sys.path.append({str(CHECKOUT)!r}); import ftsafe.auto; print(*sys.modules)"
+    loaded = set(run_python("-S", "-c", program).stdout.split())
+    assert "ftsafe.auto" in loaded and not loaded & {"ftsafe._sync", "collections", "functools", "contextlib"}
 
 
 def test_every_public_name_loads():

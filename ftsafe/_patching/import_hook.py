@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import sys
 from _thread import _local
-from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, suppress
 from importlib import _bootstrap
-from types import ModuleType
 
 TYPE_CHECKING = False  # see ftsafe.auto
 if TYPE_CHECKING:
+    from collections.abc import Callable, Collection, Sequence
+    from contextlib import AbstractContextManager
     from importlib.machinery import ModuleSpec
+    from types import ModuleType
     from typing import Any
 
 ImportDeadlock: type[Exception] = _bootstrap._DeadlockError  # type: ignore[attr-defined]
@@ -87,6 +87,7 @@ def exists(name: str) -> bool:
     """Say whether `name` could be imported, without importing it or its parents."""
     if sys.modules.get(name) is not None:
         return True
+    from contextlib import suppress
     from importlib.machinery import PathFinder
     from importlib.util import find_spec
 

@@ -6,9 +6,7 @@ patched on top. A wrapper that cannot be taken out passes its calls through for 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, contextmanager
-from functools import update_wrapper
+from _collections_abc import Callable
 from types import CodeType, FunctionType
 
 from ftsafe._errors import ShimError, warn_and_go_on
@@ -17,13 +15,13 @@ from ftsafe._process.fork import patching
 
 TYPE_CHECKING = False  # see ftsafe.auto
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
     from typing import Any
 
 Function = Callable[..., "Any"]
 Decorator = Callable[["Any"], Function]
 
 _ABSENT: Any = object()
-_CONTEXT_MANAGER_CODE = contextmanager(lambda: iter(())).__code__
 
 
 class Patch:
@@ -55,10 +53,17 @@ class Patch:
 
         One plain call dearer than stock and traceable by dynamo, but aliases made earlier keep the original.
         """
+        from functools import update_wrapper
+
+        self.wrap_as_it_is(owner, name, lambda original: update_wrapper(decorator(original), original))
+
+    def wrap_as_it_is(self, owner: object, name: str, decorator: Decorator) -> None:
+        """`wrap` that leaves the wrapper its own name and docstring, and so imports nothing."""
         found = _find(owner, name)
         kind = type(found) if isinstance(found, classmethod | staticmethod) else None
         original = found.__func__ if kind else found
-        wrapper = update_wrapper(decorator(original), original)
+        wrapper = decorator(original)
+        wrapper.__wrapped__ = original  # type: ignore[attr-defined]
         if isinstance(wrapper, FunctionType):
             self.on_undo(lambda: _retire(wrapper, original))
         self.set(owner, name, kind(wrapper) if kind else wrapper)
@@ -79,6 +84,7 @@ class Patch:
         decorator: Callable[[Callable[..., AbstractContextManager[Any]]], Callable[..., AbstractContextManager[Any]]],
     ) -> None:
         """`redirect` for a `@contextmanager`, reaching also the functions that it already decorates."""
+        from contextlib import contextmanager
 
         def as_generator(original: Function) -> Function:
             replacement = decorator(contextmanager(original))
@@ -132,8 +138,10 @@ def python_function(owner: object, name: str) -> FunctionType:
 
 def context_body(function: FunctionType) -> FunctionType | None:
     """Return the generator function inside a `@contextmanager`, looking through other decorators."""
+    from contextlib import contextmanager
+
     while isinstance(inner := getattr(function, "__wrapped__", None), FunctionType):
-        if function.__code__ is _CONTEXT_MANAGER_CODE:
+        if function.__code__ is contextmanager(inner).__code__:
             return inner
         function = inner
     return None

@@ -8,14 +8,13 @@ Assumed atomic: one store to `__code__` or to `Redirect.target`. A call that is 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from functools import lru_cache
 from types import CellType, CodeType, FunctionType
 
 from ftsafe._process.fork import LeafLock
 
 TYPE_CHECKING = False  # see ftsafe.auto
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 _CO_VARARGS, _CO_VARKEYWORDS, _CO_GENERATOR, _CO_COROUTINE = (
@@ -26,6 +25,7 @@ _CO_VARARGS, _CO_VARKEYWORDS, _CO_GENERATOR, _CO_COROUTINE = (
 )  # as in inspect, which is slow to import
 _PARAMETER = "_ftsafe_redirect_"
 _lock = LeafLock()
+_codes: dict[str, CodeType] = {}
 
 
 class Redirect:
@@ -148,7 +148,6 @@ def forwarding_code(code: CodeType, link: str, free_variables: tuple[str, ...], 
     return _compiled(signature, body, free_variables).replace(co_name=code.co_name, co_qualname=code.co_qualname)
 
 
-@lru_cache(maxsize=512)
 def _compiled(signature: str, body: str, free_variables: tuple[str, ...]) -> CodeType:
     source = (
         f"def outer({', '.join(free_variables)}):\n"
@@ -157,7 +156,8 @@ def _compiled(signature: str, body: str, free_variables: tuple[str, ...]) -> Cod
         f"  return {body}\n"
         " return trampoline"
     )
-    namespace: dict[str, Any] = {}
-    exec(compile(source, "<ftsafe route>", "exec"), namespace)
-    code: CodeType = namespace["outer"](*free_variables).__code__
-    return code
+    if source not in _codes:
+        namespace: dict[str, Any] = {}
+        exec(compile(source, "<ftsafe route>", "exec"), namespace)
+        _codes[source] = namespace["outer"](*free_variables).__code__
+    return _codes[source]

@@ -9,19 +9,19 @@ end in the right state whatever their order.
 from __future__ import annotations
 
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from types import ModuleType
 
 from ftsafe._errors import NotNeeded, ShimError, warn_and_go_on
 from ftsafe._patching.import_hook import ImportDeadlock, ImportHook, exists, finished_module, import_lock
 from ftsafe._patching.patch import Patch
-from ftsafe._patching.shim import Apply, Shim
 from ftsafe._process.fork import LeafLock
 
 TYPE_CHECKING = False  # see ftsafe.auto
 if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator, Sequence
+    from contextlib import AbstractContextManager
+    from types import ModuleType
+
+    from ftsafe._patching.shim import Apply, Shim
     from ftsafe._patching.status import ShimStatus, State
 
 
@@ -47,7 +47,7 @@ class Registry:
         self._lock = LeafLock()
         self._installed: frozenset[str] = frozenset()
         self._strict: frozenset[str] = frozenset()
-        self._held: Counter[str] = Counter()
+        self._held: list[frozenset[str]] = []
         self._wanted: frozenset[str] = frozenset()
 
         self._outcomes: dict[tuple[str, str], _Outcome] = {}
@@ -72,17 +72,22 @@ class Registry:
             self._installed = self._strict = frozenset()
         self._sync_all()
 
-    @contextmanager
-    def holding(self, wanted: frozenset[str]) -> Iterator[None]:
-        with self._lock:
-            self._held += Counter(wanted)
-        try:
-            self._sync_all()
-            yield
-        finally:
+    def holding(self, wanted: frozenset[str]) -> AbstractContextManager[None]:
+        from contextlib import contextmanager
+
+        @contextmanager
+        def block() -> Iterator[None]:
             with self._lock:
-                self._held -= Counter(wanted)
-            self._sync_all()
+                self._held.append(wanted)
+            try:
+                self._sync_all()
+                yield
+            finally:
+                with self._lock:
+                    self._held.remove(wanted)
+                self._sync_all()
+
+        return block()
 
     def status(self) -> dict[str, ShimStatus]:
         from ftsafe._patching.status import ShimStatus
@@ -92,7 +97,7 @@ class Registry:
 
     def _sync_all(self) -> None:
         with self._lock:
-            self._wanted = self._installed.union(self._held)
+            self._wanted = self._installed.union(*self._held)
             # Hook first: an import that starts later meets the hook, and one that started earlier is waited for.
             if self._wanted:
                 self._hook.attach()

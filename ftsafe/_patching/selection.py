@@ -1,12 +1,16 @@
 """Shim and library names as people type them."""
 
-from collections.abc import Iterable, Sequence
+from __future__ import annotations
+
+TYPE_CHECKING = False  # see ftsafe.auto
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
 
 
 def resolve(names: str | Iterable[str], known: Sequence[str], source: str) -> frozenset[str]:
     """Return the shims that `names` stands for. `source` says where the names came from, for the error."""
     chosen: set[str] = set()
-    for entry in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
+    for entry in names if hasattr(names, "__iter__") and not isinstance(names, str) else [names]:
         if not isinstance(entry, str):
             raise TypeError(f"{source} takes shim or library names, not {entry!r}")
         for typed in entry.replace(",", " ").replace(";", " ").split():

@@ -1,12 +1,17 @@
 """The record that describes a shim."""
 
+from __future__ import annotations
+
 import sys
-from collections.abc import Callable
-from types import ModuleType
 
-from ftsafe._patching.patch import Patch
+TYPE_CHECKING = False  # see ftsafe.auto
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import ModuleType
 
-Apply = Callable[[ModuleType, Patch], None]
+    from ftsafe._patching.patch import Patch
+
+    Apply = Callable[[ModuleType, Patch], None]
 
 
 class Shim:

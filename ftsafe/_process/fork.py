@@ -8,10 +8,15 @@ the child too. So a table that threads change without a lock of ours is copied t
 no lock, and replaced.
 """
 
+from __future__ import annotations
+
 import os
 from _thread import RLock
-from collections.abc import Callable
-from weakref import ref
+from _weakref import ref
+
+TYPE_CHECKING = False  # see ftsafe.auto
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 _callbacks: list[Callable[[], None]] = []
 is_child = False
@@ -20,7 +25,7 @@ is_child = False
 class ForkAware:
     """Base for objects that own locks: `after_fork` runs in each forked child."""
 
-    living: "dict[int, ref[ForkAware]]" = {}  # noqa: RUF012
+    living: dict[int, ref[ForkAware]] = {}  # noqa: RUF012
 
     def __init__(self) -> None:
         key, base = id(self), ForkAware  # the callback may outlive this module's globals

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from ftsafe._overrides.decorators import decorating
-from ftsafe._overrides.host_random import private_once_seeded
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._patching.patch import out_of_sight
 from ftsafe._sync.request import WhileInUse, lookup
+from ftsafe._torch.host_random import private_once_seeded
 from ftsafe._torch.rng_devices import DeviceGenerators
 from ftsafe._torch.rng_kernels import GENERATOR, PROCESS_GENERATOR, drawing_privately
 

@@ -5,9 +5,13 @@ The shim `library.hazard` has a record in `library/__init__.py` and a module `li
 `import ftsafe.auto`; a shim's module loads when its target does.
 """
 
+from __future__ import annotations
+
 from importlib import import_module
 
-from ftsafe._patching.shim import Apply, Shim
+TYPE_CHECKING = False  # see ftsafe.auto
+if TYPE_CHECKING:
+    from ftsafe._patching.shim import Apply, Shim
 
 _LIBRARIES = (
     "accelerate",
