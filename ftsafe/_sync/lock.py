@@ -192,7 +192,7 @@ class Lock(ForkAware):
                 for enclosing in own:
                     enclosing.idleness = None  # its own work is moving
                 self.examine(claim)
-                if claim.wait:
+                if claim.wait and claim.deadline > wait.began:  # one that only tries is never stuck
                     waits.graph.add(wait)
             while claim.wait and not wait.is_for_a_task:
                 wait.sleep(wait.next_pause(stalls.interval(wait)))

@@ -47,6 +47,8 @@ class Wait:
     error: Callable[[], str] | None = None
     warning: Callable[[], str] | None = None
     """Both are functions because formatting a stack imports and reads files, which the mutex does not allow."""
+    guests: tuple[Claim, ...] = ()
+    """The claims that were let in because this thread could not move. It stays put while they run."""
     interrupted: Wait | None = None
     """The wait of the same thread that a finalizer or signal handler interrupted to make this one."""
 
@@ -163,6 +165,8 @@ class _Graph:
         for wait in sorted(suspects, key=lambda wait: -wait.number):
             if wait.claim is None or any(map(wait.claim.is_blocked_by, moving[wait.claim.lock])):
                 continue
+            if any(guest.is_open and node_of(guest) not in self.waits for guest in wait.guests):
+                continue
             blockers, stuck = list(wait.claim.blockers()), _waiting_for(wait, suspects, held)
             is_stuck = all if blockers else any
             if is_stuck(node_of(holder) in stuck for holder in blockers or wait.in_the_way()):
@@ -186,6 +190,10 @@ class _Graph:
         if harm == _WARNS:
             problem = f"{claim.what} runs in the middle of {blockers[0].what}, since neither can wait for the other."
             wait.warning = _report(problem, "Do not nest them in opposite orders or hold them across an await.", cycle)
+        if blockers:
+            for host in cycle:
+                host.guests += (claim,)
+            claim.on_close(lambda: departed(claim))  # to look at what is left of the cycle
         let_in(claim, blockers)
 
 

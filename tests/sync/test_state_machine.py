@@ -17,7 +17,7 @@ from ftsafe._sync import request, waits
 from ftsafe._sync.lock import Lock
 from ftsafe._sync.modes import Access, Values
 from ftsafe._sync.waits import graph, waiting_for
-from support import wait_until
+from support import EFFORT, wait_until
 
 pytestmark = pytest.mark.every_stack
 actors = st.integers(0, 3)
@@ -54,7 +54,7 @@ class Requests(RuleBasedStateMachine):
         super().__init__()
         self.locks = [Lock("first"), Lock("second"), Lock("third", nests=True)]
         self.actors = [Actor() for _ in range(4)]
-        self.problems, self.records = [], {}
+        self.problems, self.records, self.unwinding = [], {}, set()
         self.warn, waits.warn = waits.warn, lambda _: None
 
     def settle(self):
@@ -85,6 +85,7 @@ class Requests(RuleBasedStateMachine):
             except ftsafe.DeadlockError:
                 is_forced = any(other.is_explicit for each in self.locks for other in list(each.holders))
                 self.problems += ["raised with no explicit block"] * (not is_forced)
+                self.unwinding.update(actor.held)
             finally:
                 actor.asking = None
 
@@ -117,8 +118,11 @@ class Requests(RuleBasedStateMachine):
             actor.joining = awaited, (ended := threading.Event())
 
             def step():
-                with waiting_for(awaited, None):
-                    ended.wait()
+                try:
+                    with waiting_for(awaited, None):
+                        ended.wait()
+                except ftsafe.DeadlockError:  # in taking back an explicit block that it had lent
+                    self.unwinding.update(actor.held)
 
             actor.do(step)
             self.settle()
@@ -148,7 +152,7 @@ class Requests(RuleBasedStateMachine):
             self.settle()
 
     def is_parked(self, claim):
-        return claim.thread in graph.waits
+        return claim.thread in graph.waits or claim in self.unwinding
 
     @invariant()
     def claims_that_conflict_are_inside_together_only_by_right(self):
@@ -186,4 +190,4 @@ class Requests(RuleBasedStateMachine):
 
 
 TestRequests = Requests.TestCase
-TestRequests.settings = settings(max_examples=settings().max_examples * 2, stateful_step_count=40)
+TestRequests.settings = settings(max_examples=settings().max_examples * 2 * EFFORT, stateful_step_count=40)

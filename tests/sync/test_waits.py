@@ -132,6 +132,53 @@ def test_a_cycle_of_explicit_blocks_raises_in_the_request_that_closed_it(length)
     assert str(error).count("in cross") == length
 
 
+def test_a_holder_that_was_passed_stays_put_while_its_guest_runs_though_a_second_cycle_is_left(monkeypatch):
+    monkeypatch.setattr(waits, "warn", lambda _: None)
+    flags, first, second = Lock("flags", nests=True), Lock("first"), Lock("second")
+    all_hold, go_on, log = threading.Barrier(3), threading.Event(), []
+
+    def guest():
+        with first.hold(SHARED, "a reader"):
+            all_hold.wait(LIMIT)
+            with flags.hold(EXCLUSIVE, "the guest"):
+                log.append("guest")
+                go_on.wait(LIMIT)
+
+    def host():
+        with flags.hold(EXCLUSIVE, "the host"), ExplicitBlock(first, SHARED, "a block"):
+            all_hold.wait(LIMIT)
+            wait_until(lambda: len(waits.graph.waits) == 2)
+            log.append(use(second))
+
+    def writer():
+        with second.hold(EXCLUSIVE, "a writer"):
+            all_hold.wait(LIMIT)
+            use(first)
+
+    futures = [spawn(each) for each in (guest, host, writer)]
+    wait_until(lambda: log)
+    with waits.graph:
+        assert (log, len(waits.graph.waits)) == (["guest"], 2)
+    go_on.set()
+    assert [future.result(LIMIT) for future in futures] == [None] * 3 and log == ["guest", "done"]
+
+
+def test_nobody_is_let_in_beside_a_request_that_only_tries_a_lock():
+    first, second = Lock("first", nests=True), Lock("second")
+
+    def in_reverse():
+        with ExplicitBlock(second, EXCLUSIVE, "a block"):
+            return use(first)
+
+    with HeldBlock(first, EXCLUSIVE, "a block"):
+        other = spawn(in_reverse)
+        wait_until(lambda: waits.graph.waits)
+        with pytest.raises(TimeoutError):
+            second.acquire(EXCLUSIVE, "a try", 0)
+        assert not other.done()
+    assert other.result(LIMIT) == "done"
+
+
 @pytest.mark.parametrize("kinds", [[HeldBlock, HeldBlock], [ExplicitBlock, HeldBlock], [HeldBlock, ExplicitBlock]])
 def test_a_cycle_that_stock_does_not_have_goes_on_with_one_warning(kinds, monkeypatch):
     monkeypatch.setattr("ftsafe._sync.waits.warn", (said := []).append)  # a thread may have filters of its own
