@@ -22,7 +22,9 @@ def scenario(trial: Trial) -> None:
     gc.collect()
     gc.freeze()
     for _ in ("off", "on"):
-        trial.expect(any(_collects_during(*slow_copy(device)) for _ in range(5)), "a copy froze the other threads")
+        # Ever longer, because on a busy machine a collection can outlast a copy that does not hold it up.
+        went_on = any(_collects_during(*slow_copy(device, length)) for length in (1, 2, 4, 8, 8, 8))
+        trial.expect(went_on, "a copy froze the other threads")
         with trial.opt_in(lambda: ftsafe.device_lock(device)):
             pass
 
@@ -36,13 +38,13 @@ def _collects_during(copy: Callable[[], object], is_under_way: Callable[[], bool
     return has_collected
 
 
-def _large(device: str) -> tuple[Callable[[], object], Callable[[], bool]]:
-    target = torch.zeros(1 << 25, dtype=torch.float16)
+def _large(device: str, length: int) -> tuple[Callable[[], object], Callable[[], bool]]:
+    target = torch.zeros(length << 25, dtype=torch.float16)
     seen = target.numpy()
     return lambda: target.copy_(torch.ones(1, dtype=torch.float64)), lambda: bool(seen[0] and not seen[-1])
 
 
-def _behind_a_kernel(device: str) -> tuple[Callable[[], object], Callable[[], bool]]:
+def _behind_a_kernel(device: str, length: int) -> tuple[Callable[[], object], Callable[[], bool]]:
     there, launched, half_way, ended = (
         torch.ones(4, device=device),
         threading.Event(),
@@ -52,7 +54,7 @@ def _behind_a_kernel(device: str) -> tuple[Callable[[], object], Callable[[], bo
     def copy() -> None:
         with torch.cuda.device(device):
             for event in (half_way, ended):
-                torch.cuda._sleep(400_000_000)
+                torch.cuda._sleep(length * 200_000_000)
                 event.record()
             launched.set()
             there.cpu()

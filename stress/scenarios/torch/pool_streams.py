@@ -31,6 +31,7 @@ def scenario(trial: Trial) -> None:
         launched.put(end_it)
         short_began.wait()  # so that the short task has the other worker
 
+    total()  # torch up to 2.12 fails if two threads at once make an op's first call of the simulated device
     with pool_on(trial, device, 2, warmup=lambda: (backend._sleep(1), total())) as pool:
         slow = pool.submit(long)
         end_it = launched.get()
