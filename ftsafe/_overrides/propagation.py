@@ -79,8 +79,8 @@ def _caller(but_for: tuple[str, ...]) -> str:
 
 def under(stack: Stack, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     def propagated(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        with request.seeing(stack):
-            return function(*args, **kwargs)
+        result: Result = request.call_seeing(stack, function, args, kwargs)
+        return result
 
     return propagated
 
@@ -158,8 +158,8 @@ def _submit(submit: Function) -> Function:
             return submit(pool, task, *args, **kwargs)
         work = Work()
         task = work.running((under if isinstance(pool, ThreadPool) else _once_under)(inherited(), task))
-        with request.seeing(()):  # a worker that starts now will also run other callers' tasks
-            result = submit(pool, task, *args, **kwargs)
+        # A worker that starts now will also run other callers' tasks.
+        result = request.call_seeing((), submit, (pool, task, *args), kwargs)
         if isinstance(result, Future):
             vars(result)[WORK] = work
         return result

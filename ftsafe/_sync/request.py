@@ -149,8 +149,27 @@ def seeing(stack: Stack) -> Iterator[None]:
         with on_this_thread(stack):
             yield
     finally:
-        # A generator may have opened a block meanwhile, and still be suspended inside it.
-        blocks.set((*(block for block in current() if block not in stack and block not in before), *before))
+        _go_back(stack, before)
+
+
+def call_seeing(stack: Stack, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """`seeing` around one call, at a tenth of the cost: a loader hands off a task for each weight."""
+    before = blocks.get()
+    blocks.set(stack)
+    try:
+        for block in stack:
+            if isinstance(block, Scope) and block.in_other_threads:
+                with on_this_thread(stack):
+                    return function(*args, **kwargs)
+        return function(*args, **kwargs)
+    finally:
+        _go_back(stack, before)
+
+
+def _go_back(stack: Stack, before: Stack) -> None:
+    if blocks.get() is not stack:  # a generator may have opened a block meanwhile, and still be suspended inside it
+        before = (*(block for block in current() if block not in stack and block not in before), *before)
+    blocks.set(before)
 
 
 @contextmanager

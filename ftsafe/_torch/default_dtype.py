@@ -18,7 +18,7 @@ from ftsafe._overrides.decorators import decorating
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._overrides.proxies import unproxied
 from ftsafe._sync.request import lookup
-from ftsafe._torch.dtype_rules import call_under
+from ftsafe._torch.dtype_rules import call_under, is_affected
 
 _KEY = "default dtype"
 _DEFAULTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -98,7 +98,7 @@ class _Emulation(TorchFunctionMode):
         self._has_joined = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (dtype := lookup(_KEY)) is None:
+        if not is_affected(function) or (dtype := lookup(_KEY)) is None:
             return function(*args, **(kwargs or {}))
         return call_under(dtype, _process_default(), function, args, kwargs or {})
 

@@ -42,14 +42,21 @@ _COMPARISONS = {
     *("eq", "ne", "lt", "le", "gt", "ge", "not_equal", "less", "less_equal", "greater", "greater_equal"),
     *("bucketize", "searchsorted", "isin", "contains"),
 }
+_PLAIN_FACTORIES = {"empty", "zeros", "ones"}
 _NOT_OPERANDS = ("condition", "sorter", "out")
 _COMPLEX = {torch.float16: torch.complex32, torch.float32: torch.complex64, torch.float64: torch.complex128}
+
+
+def is_affected(function: Function) -> bool:
+    return _rule_for(getattr(function, "__name__", ""))[1] is not None
 
 
 def call_under(dtype: Any, process_default: Any, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     name, rule = _rule_for(getattr(function, "__name__", ""))
     if rule is None or dtype is process_default or kwargs.get("dtype") is not None or not _is_torchs_own(function):
         return function(*args, **kwargs)
+    if rule is _make and name in _PLAIN_FACTORIES and "out" not in kwargs:  # most of what building a model calls
+        return function(*args, **{**kwargs, "dtype": dtype})
     return rule(_Call(name, function, args, kwargs, dtype, process_default))
 
 
