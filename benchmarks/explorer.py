@@ -4,19 +4,18 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import contextmanager
 
 import torch
 from accelerate import init_empty_weights
 from accelerate.utils import patch_environment
-from harness import report
+from harness import estimate, report
 from transformers import LlamaForCausalLM
 
 from ftsafe.stress import explore
 from ftsafe.stress.models import tiny_llama
 
-REPLAYS = 20
+ROUNDS, REPLAYS = 7, 20
 
 
 @contextmanager
@@ -31,9 +30,9 @@ def under_load():
 
 
 def measure(what, *threads, **options):
-    started = time.perf_counter()
-    found = explore(*threads, seconds=10, **options)
-    figure = f"{time.perf_counter() - started:.2f} s" if found.failure else "not found"
+    finds = [explore(*threads, seconds=10, **options) for _ in range(ROUNDS)]
+    found = finds[0]
+    figure = f"{estimate(each.seconds for each in finds):.2f} s" if all(each.failure for each in finds) else "not found"
     report(f"explorer finds and shrinks: {what}", figure, "<= 2 s")
     if found.failure:
         with under_load():

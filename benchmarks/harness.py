@@ -1,5 +1,9 @@
-"""What the benchmarks share. Variants alternate within one run, and a figure is the median of the rounds' ratios."""
+"""What the benchmarks share. Variants alternate within one run, and a figure is the median of the rounds' ratios.
 
+Each figure comes with a 95% confidence interval for that median, which assumes nothing about the noise's shape.
+"""
+
+import math
 import os
 import re
 import statistics
@@ -8,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
@@ -17,6 +22,30 @@ import ftsafe
 
 SMOL, MINI = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 SENTENCE = "Threads that share a tokenizer should each get the options that they asked for."
+
+
+class Estimate(NamedTuple):
+    median: float
+    low: float
+    high: float
+
+    def __format__(self, spec):
+        return f"{self.median:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
+
+    def __sub__(self, number):
+        return Estimate(*(each - number for each in self))
+
+    def __rmul__(self, number):
+        return Estimate(*(number * each for each in self))
+
+
+def estimate(samples):
+    """The interval runs between the order statistics that the sign test gives."""
+    ordered = sorted(samples)
+    count, outside = len(ordered), 0
+    while sum(math.comb(count, below) for below in range(outside + 2)) <= 0.025 * 2**count:
+        outside += 1
+    return Estimate(statistics.median(ordered), ordered[outside], ordered[-1 - outside])
 
 
 def seconds(jobs, repeats):
@@ -31,6 +60,8 @@ def seconds(jobs, repeats):
             began = time.perf_counter()
             for _ in range(repeats):
                 job()
+            if torch.cuda.is_initialized():
+                torch.cuda.current_stream().synchronize()
             return time.perf_counter() - began
 
     with ThreadPoolExecutor(len(jobs)) as pool:
@@ -42,7 +73,7 @@ def median_ratio(numerator, denominator, rounds):
     for number in range(rounds):
         results = {measure: measure() for measure in (numerator, denominator)[:: 1 if number % 2 else -1]}
         ratios.append(results[numerator] / results[denominator])
-    return statistics.median(ratios)
+    return estimate(ratios)
 
 
 def timer(jobs, repeats, block=nullcontext):
@@ -58,10 +89,10 @@ def shimmed_over_stock(jobs, repeats, rounds):
 
 
 def memory_mib(field, process="self"):
-    """Return a figure from /proc: VmRSS, VmHWM (the peak) or Pss (shared pages divided among their users)."""
+    """Return a figure from /proc: VmRSS, RssAnon, VmHWM (the peak) or Pss (shared pages divided among their users)."""
     text = "".join(Path(f"/proc/{process}/{file}").read_text() for file in ("status", "smaps_rollup"))
     return int(re.search(rf"^{field}:\s+(\d+)", text, re.MULTILINE)[1]) / 1024
 
 
 def report(what, figure, target=""):
-    print(f"{what:64} {figure:>9}   {target and 'target: '}{target}", flush=True)
+    print(f"{what:68} {figure!s:>26}   {target and 'target: '}{target}", flush=True)

@@ -14,6 +14,8 @@ from huggingface_hub import snapshot_download
 
 import ftsafe
 
+ROUNDS = {torch.bfloat16: 101, torch.float32: 15}
+
 
 def set_up(is_shimmed):
     torch.set_num_threads(1)
@@ -34,10 +36,10 @@ def compare(folder, dtype):
         return lambda: side.submit(time_loads, folder, dtype, threads).result()
 
     with stock, shimmed:
-        ratio = median_ratio(timer(shimmed, 1), timer(stock, 1), 31)
-        report(f"one load in {dtype}, over stock", f"{ratio - 1:+.1%}", "<= 10%")
+        ratio = median_ratio(timer(shimmed, 1), timer(stock, 1), ROUNDS[dtype])
+        report(f"one load in {dtype}, over stock", f"{ratio - 1:+.1%}", "<= 3%")
         for name, side, target in [("stock", stock, ""), ("ftsafe", shimmed, ">= 1.3x")]:
-            speedup = 2 * median_ratio(timer(side, 1), timer(side, 2), 11)
+            speedup = 2 * median_ratio(timer(side, 1), timer(side, 2), 9)
             report(f"loads in {dtype}, two threads over one, {name}", f"{speedup:.2f}x", target)
 
 

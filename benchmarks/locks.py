@@ -4,6 +4,8 @@ import threading
 import time
 from statistics import median
 
+from harness import estimate, median_ratio, report
+
 from ftsafe._sync.lock import EXCLUSIVE, SHARED, Claim, Lock
 
 ENTRIES, ROUNDS = 100_000, 15
@@ -53,8 +55,7 @@ def hand_over(waiters):
 
 
 if __name__ == "__main__":
-    print(f"a shared entry and exit, over a bare `with lock`: {median(shared() / bare() for _ in range(ROUNDS)):.1f}x")
+    report("a shared entry and exit, over a bare `with lock`", f"{median_ratio(shared, bare, ROUNDS):.1f}x", "<= 6x")
     rounds = [(median(hand_over(10) for _ in range(5)), hand_over(1000)) for _ in range(ROUNDS)]
-    few, many = (median(column) * 1e6 for column in zip(*rounds, strict=True))
-    ratio = median(many / few for few, many in rounds)
-    print(f"a hand-over: {few:.0f} us among 10 waiters, {many:.0f} us among 1,000 ({ratio:.1f}x)")
+    report("a hand-over among 10 waiters", f"{estimate(few * 1e6 for few, _ in rounds):.0f} us")
+    report("a hand-over among 1,000, over that", f"{estimate(many / few for few, many in rounds):.1f}x", "<= 3x")

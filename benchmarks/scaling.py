@@ -1,98 +1,144 @@
-"""Two threads on one model under ftsafe, against stock, stock under one lock, and two processes."""
+"""Threads on one model under ftsafe, against stock, stock under one lock, and processes. Draws docs/scaling.svg.
+
+It runs 1, 2, 4, 8 and 16 threads as far as there are cores, on CUDA where there is one.
+"""
 
 import multiprocessing
+import os
 import random
-import statistics
+import sys
 import threading
 import time
+from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 import transformers
-from harness import MINI, SENTENCE, SMOL, memory_mib, report, timer
+from harness import MINI, SENTENCE, SMOL, estimate, memory_mib, report, timer
 
 import ftsafe
 from ftsafe.stress.models import tiny_llama, token_ids
 
-ROUNDS = 101  # many short ones, because a shared machine's speed drifts within a second
-REPEATS = {"tiny Llama forwards": 60, "MiniLM encodes": 8, "SmolLM2 generate": 1}
+PLOT = Path(__file__).resolve().parent.parent / "docs" / "scaling.svg"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+COUNTS = [count for count in (1, 2, 4, 8, 16) if count <= len(os.sched_getaffinity(0))]
+VARIANTS = ("stock", "one lock", "ftsafe", "processes")
+# Many short rounds, because a shared machine's speed drifts within a second.
+ROUNDS_AND_REPEATS = {"tiny Llama forward": (151, 40), "MiniLM encode": (61, 8), "SmolLM2 generate": (21, 1)}
 
 
 def make_job(name):
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
-    ids = token_ids(0)
+    ids = token_ids(0).to(DEVICE)
     if name.startswith("tiny"):
-        tiny = tiny_llama()
+        tiny = tiny_llama().to(DEVICE)
         return lambda: tiny(ids)
     if name.startswith("MiniLM"):
-        tokenizer, mini = transformers.AutoTokenizer.from_pretrained(MINI), transformers.AutoModel.from_pretrained(MINI)
-        return lambda: mini(**tokenizer(SENTENCE, return_tensors="pt"))
-    smol = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(MINI)
+        mini = transformers.AutoModel.from_pretrained(MINI).to(DEVICE)
+        return lambda: mini(**tokenizer(SENTENCE, return_tensors="pt").to(DEVICE))
+    smol = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).to(DEVICE)
     return lambda: smol.generate(ids, min_new_tokens=4, max_new_tokens=4, do_sample=False)
 
 
 @torch.no_grad()
 def serve(name, signal):
-    job = make_job(name)
+    job, (_, repeats) = make_job(name), ROUNDS_AND_REPEATS[name]
     while True:
-        job()
         signal.wait()
-        for _ in range(REPEATS[name]):
+        for _ in range(1 + repeats // 5):  # the same warm-up as threads get
             job()
         signal.wait()
+        for _ in range(repeats):
+            job()
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
         signal.wait()
 
 
-def compare(name):
-    job, repeats, lock = make_job(name), REPEATS[name], threading.Lock()
+@contextmanager
+def processes(name, count):
+    """Yield a function that times one round, and the workers."""
+    context = multiprocessing.get_context("spawn")
+    signal = context.Barrier(count + 1)
+    workers = [context.Process(target=serve, args=(name, signal), daemon=True) for _ in range(count)]
+    for worker in workers:
+        worker.start()
+
+    def measure():
+        signal.wait()
+        signal.wait()
+        began = time.perf_counter()
+        signal.wait()
+        return time.perf_counter() - began
+
+    try:
+        measure()
+        yield measure, workers
+    finally:
+        for worker in workers:
+            worker.terminate()
+
+
+def compare(name, job, count):
+    """Return each variant's throughput over one stock thread."""
+    (number_of_rounds, repeats), lock = ROUNDS_AND_REPEATS[name], threading.Lock()
 
     def locked_job():
         with lock:
             job()
 
-    timer([job, job], repeats, ftsafe.patched)()
+    timer([job] * count, repeats, ftsafe.patched)()
     threads_mib = memory_mib("Pss")  # before other processes share this one's libraries
-    context = multiprocessing.get_context("spawn")
-    signal = context.Barrier(3)
-    workers = [context.Process(target=serve, args=(name, signal), daemon=True) for _ in range(2)]
-    for worker in workers:
-        worker.start()
-    is_waiting_to_warm_up = False
-
-    def in_processes():
-        nonlocal is_waiting_to_warm_up
-        if is_waiting_to_warm_up:
-            signal.wait()
-        signal.wait()
-        began = time.perf_counter()
-        signal.wait()
-        is_waiting_to_warm_up = True
-        return time.perf_counter() - began
-
-    in_processes()
-    variants = {
-        "one thread": timer([job], repeats),
-        "stock": timer([job, job], repeats),
-        "one lock": timer([locked_job, locked_job], repeats),
-        "ftsafe": timer([job, job], repeats, ftsafe.patched),
-        "processes": in_processes,
-    }
-    orders = [random.Random(seed).sample(list(variants), len(variants)) for seed in range(ROUNDS)]
-    rounds = [{variant: variants[variant]() for variant in order} for order in orders]
-    processes_mib = sum(memory_mib("Pss", worker.pid) for worker in workers)
-    for worker in workers:
-        worker.terminate()
+    with processes(name, count) as (in_processes, workers):
+        variants = {
+            "one thread": timer([job], repeats),
+            "stock": timer([job] * count, repeats),
+            "one lock": timer([locked_job] * count, repeats),
+            "ftsafe": timer([job] * count, repeats, ftsafe.patched),
+            "processes": in_processes,
+        }
+        number_of_rounds = number_of_rounds if count > 1 else 11  # only the plot needs these
+        orders = [random.Random(seed).sample(list(variants), len(variants)) for seed in range(number_of_rounds)]
+        rounds = [{variant: variants[variant]() for variant in order} for order in orders]
+        processes_mib = sum(memory_mib("Pss", worker.pid) for worker in workers)
 
     def speed(variant, against):
-        return statistics.median(times[against] / times[variant] for times in rounds)
+        return estimate(times[against] / times[variant] for times in rounds)
 
-    for variant in ("stock", "one lock", "ftsafe", "processes"):
-        report(f"{name}: {variant}, two over one thread", f"{2 * speed(variant, 'one thread'):.2f}x")
-    report(f"{name}: ftsafe of stock unlocked", f"{speed('ftsafe', 'stock'):.1%}", ">= 97%")
-    report(f"{name}: ftsafe of two processes", f"{speed('ftsafe', 'processes'):.1%}", ">= 95%")
-    report(f"{name}: MiB (PSS) of two threads / two processes", f"{threads_mib:.0f} / {processes_mib:.0f}")
+    speeds, label = {variant: count * speed(variant, "one thread") for variant in VARIANTS}, f"{name}, {count} at once"
+    for variant in VARIANTS:
+        report(f"{label}: {variant}, over one thread", f"{speeds[variant]:.2f}x")
+    if count > 1:
+        report(f"{label}: ftsafe of stock unlocked", f"{speed('ftsafe', 'stock'):.1%}", ">= 99%")
+        report(f"{label}: ftsafe of processes", f"{speed('ftsafe', 'processes'):.1%}", ">= 97%")
+        report(f"{label}: stock of processes", f"{speed('stock', 'processes'):.1%}")
+        report(f"{label}: MiB (PSS) of threads / processes", f"{threads_mib:.0f} / {processes_mib:.0f}")
+    return speeds
+
+
+def draw(results):
+    from matplotlib import pyplot
+
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "ftsafe"})
+    figure, panels = pyplot.subplots(1, len(results), figsize=(10, 3.2), sharey=True, layout="constrained")
+    for panel, (name, by_count) in zip(panels, results.items(), strict=True):
+        for variant, marker in zip(VARIANTS, "s^oD", strict=True):
+            points = [speeds[variant] for speeds in by_count]
+            errors = [[each.median - each.low for each in points], [each.high - each.median for each in points]]
+            panel.errorbar(COUNTS, [each.median for each in points], errors, marker=marker, capsize=3, label=variant)
+        panel.set(title=f"{name} ({DEVICE})", xlabel="threads or processes", xticks=COUNTS)
+    panels[0].set_ylabel("throughput over one stock thread")
+    panels[0].legend()
+    figure.savefig(PLOT, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
-    for name in REPEATS:
-        compare(name)
+    results = {}
+    for name in ROUNDS_AND_REPEATS:
+        if not sys.argv[1:] or name.startswith(sys.argv[1]):
+            job = make_job(name)
+            results[name] = [compare(name, job, count) for count in COUNTS]
+    if len(results) == len(ROUNDS_AND_REPEATS):
+        draw(results)

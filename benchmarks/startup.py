@@ -4,13 +4,12 @@ import compileall
 import os
 import re
 import shutil
-import statistics
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import median_ratio, report
+from harness import estimate, median_ratio, report
 
 import ftsafe
 
@@ -56,11 +55,11 @@ def instructions(program):
 
 
 def milliseconds(program, *options):
-    return f"{statistics.median(duration(program, *options) for _ in range(21)) * 1e3:.2f} ms"
+    return f"{estimate(duration(program, *options) * 1e3 for _ in range(41)):.2f} ms"
 
 
 compileall.compile_dir(PACKAGE, quiet=1)  # as pip does, even under PYTHONDONTWRITEBYTECODE
-report("import ftsafe.auto", milliseconds(AUTO, "-S"), "<= 20 ms")
+report("import ftsafe.auto", milliseconds(AUTO, "-S"), "<= 10 ms")
 report("interpreter start with FTSAFE_AUTO unset, added", milliseconds(STARTUP_FILE), "<= 1 ms")
 if shutil.which("valgrind"):  # in time, the noise is larger than the target
     with ThreadPoolExecutor(2) as pool:

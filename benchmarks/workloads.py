@@ -13,7 +13,7 @@ class Workload(NamedTuple):
     name: str
     job: object
     repeats: int
-    target_percent: int
+    target_percent: float
 
 
 def training_step(model, ids):
@@ -39,7 +39,7 @@ def workloads():
         return smol.generate(ids, min_new_tokens=4, max_new_tokens=4, do_sample=False)
 
     return [
-        Workload("a tiny Llama forward", lambda: tiny(ids), 50, 3),
+        Workload("a tiny Llama forward", lambda: tiny(ids), 50, 0.5),
         Workload("a tokenizer call", lambda: tokenizer(SENTENCE), 500, 3),
         Workload("MiniLM encode", lambda: mini(**tokenizer(SENTENCE, return_tensors="pt")), 5, 1),
         Workload("a training step", training_step(tiny_llama(hidden_size=256).train(), token_ids(0, 64)), 5, 1),

@@ -1,6 +1,6 @@
 """Set up a stack (a Python and its pinned libraries) and print the path of its interpreter.
 
-    python3 tools/stack.py current|py313t|gil|lint
+    python3 tools/stack.py current|py313t|gil|py315|lint
 
 Stacks live under $FTSAFE_STACKS, by default ~/.cache/ftsafe, and are reused while their requirements are unchanged.
 """
@@ -16,8 +16,13 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 HOME = Path(os.environ.get("FTSAFE_STACKS") or Path.home() / ".cache" / "ftsafe").expanduser()
-PYTHONS = {"current": "3.14t", "py313t": "3.13t", "gil": "3.12", "lint": "3.12"}
-CONDA_BUILDS = {"3.14t": "python=3.14.7=*_cp314t", "3.13t": "python=3.13.13=*_cp313t", "3.12": "python=3.12"}
+PYTHONS = {"current": "3.14t", "py313t": "3.13t", "gil": "3.12", "py315": "3.15", "lint": "3.12"}
+CONDA_BUILDS = {
+    "3.14t": "python=3.14.7=*_cp314t",
+    "3.13t": "python=3.13.13=*_cp313t",
+    "3.12": "python=3.12",
+    "3.15": "python=3.15.*=*_cp315",
+}
 DESCRIBE = "import sys; print('%d.%d%s' % (*sys.version_info[:2], sys.abiflags))"
 
 
@@ -108,5 +113,5 @@ def set_up(stack: str) -> Path:
 if __name__ == "__main__":
     name = " ".join(sys.argv[1:]).strip().lower()
     if name not in PYTHONS:
-        sys.exit(f"Unknown stack {name!r}: choose current, py313t or gil.")
+        sys.exit(f"Unknown stack {name!r}: choose current, py313t, gil or py315.")
     print(set_up(name))
