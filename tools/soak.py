@@ -1,7 +1,8 @@
 """32 threads load, serve, tokenize, train, fork, raise, and turn shims on and off, all at once.
 
-    python tools/soak.py [--minutes 10]
+    python tools/soak.py [--minutes 10] [--service]
 
+With --service, they are clients of examples/serve.py instead, which must also log no warning.
 Every result is checked against the same work done alone. It fails on a wrong result, on a job that hangs, and
 if memory, the thread count or ftsafe's tables grow between the run's second quarter and its last.
 """
@@ -21,10 +22,12 @@ import warnings
 from collections import Counter
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 import psutil
+import service_clients
 import torch
 from accelerate import Accelerator, init_empty_weights
 from accelerate.utils import patch_environment
@@ -32,7 +35,7 @@ from torch import nn
 from transformers import AutoTokenizer, LlamaForCausalLM
 
 import ftsafe
-from ftsafe._process import fork, object_locks
+from ftsafe._process import fork
 from ftsafe._sync import request
 from ftsafe.stress.models import tiny_llama, token_ids
 from ftsafe.stress.trial import identical
@@ -146,26 +149,22 @@ def gauges():
     return {
         "MiB": psutil.Process().memory_info().rss >> 20,
         "threads": psutil.Process().num_threads(),
-        "locks": len(fork.ForkAware.living) + len(object_locks._gates),
+        "locks": len(fork.ForkAware.living),
         "open scopes": len(request._open_scopes),
     }
 
 
-def soak(jobs, seconds):
-    expected = {name: job() for name, job in jobs.items()}
-    done, wrong, began_at, stop = [Counter() for _ in range(THREADS)], [], {}, threading.Event()
+def soak(step, measure, seconds):
+    """Call `step(number)` over and over on each thread. Return the problems, and 40 samples of `measure()`."""
+    problems, began_at, stop = [], {}, threading.Event()
 
     def work(number):
-        names = list(jobs)
         while not stop.is_set():
-            name = names[(number + done[number].total()) % len(names)]
             began_at[number] = time.monotonic()
             try:
-                if not identical(jobs[name](), expected[name]):
-                    wrong.append(f"{name}: another result than alone")
+                step(number)
             except Exception:
-                wrong.append(f"{name}: {traceback.format_exc()}")
-            done[number][name] += 1
+                problems.append(traceback.format_exc())
         del began_at[number]
 
     for number in range(THREADS):
@@ -175,29 +174,67 @@ def soak(jobs, seconds):
         pause.wait(1 if stop.is_set() else seconds / 40)
         if time.monotonic() - min(began_at.copy().values(), default=time.monotonic()) > HANG_SECONDS:
             faulthandler.dump_traceback()
-            return sum(done, Counter()), [*wrong, "a job hung"], samples
+            return [*problems, "a job hung"], samples
         if not stop.is_set():
-            samples.append(gauges())
+            samples.append(measure())
             if len(samples) == 40:
                 stop.set()
-    return sum(done, Counter()), wrong, samples
+    return problems, samples
+
+
+def soak_libraries(folder, seconds):
+    done, wrong = [Counter() for _ in range(THREADS)], []
+
+    def step(number):
+        name = list(jobs)[(number + done[number].total()) % len(jobs)]
+        done[number][name] += 1
+        if not identical(jobs[name](), expected[name]):
+            wrong.append(f"{name}: another result than alone")
+
+    with ftsafe.patched(only=NEEDED):
+        jobs = make_jobs(folder)
+        expected = {name: job() for name, job in jobs.items()}
+        problems, samples = soak(step, gauges, seconds)
+    total, problems = sum(done, Counter()), problems + wrong
+    print(f"{total.total()} jobs, at least {min(total.values())} of each of {len(total)} kinds; {len(problems)} wrong")
+    print(f"{len(stuck_children)} of {total['fork']} forked children were stuck on a lock in C")
+    if len(stuck_children) > total["fork"] / 100:
+        problems.append("more than one child in a hundred was stuck")
+    return problems, samples
+
+
+def soak_service(folder, seconds):
+    with service_clients.serving(Path(folder)) as service:
+        alone, process = service.serial_run(), psutil.Process(service.pid)
+        clients = [service_clients.Client(number, service, alone) for number in range(THREADS)]
+
+        def measure():
+            return {
+                "MiB": process.memory_info().rss >> 20,
+                "threads": process.num_threads(),
+                "files": process.num_fds(),
+            }
+
+        problems, samples = soak(lambda number: clients[number].step(), measure, seconds)
+        complaints = service.complaints()
+    total = sum((client.done for client in clients), Counter())
+    problems += [answer for client in clients for answer in client.wrong]
+    print(f"{total.total()} requests, {dict(total)}; {len(problems)} wrong; {'a' if complaints else 'no'} warning")
+    return [complaints[:5000], *problems] if complaints else problems, samples
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--minutes", type=float, default=10)
-    minutes = parser.parse_args().minutes
+    parser.add_argument("--service", action="store_true", help="soak examples/serve.py")
+    options = parser.parse_args()
     torch.set_num_threads(1)
     signal.signal(signal.SIGUSR1, lambda *_: os._exit(3))
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", ftsafe.FtsafeWarning)
-    with tempfile.TemporaryDirectory() as folder, ftsafe.patched(only=NEEDED):
-        done, problems, samples = soak(make_jobs(folder), minutes * 60)
+    with tempfile.TemporaryDirectory() as folder:
+        problems, samples = (soak_service if options.service else soak_libraries)(folder, options.minutes * 60)
 
-    print(f"{done.total()} jobs, at least {min(done.values())} of each of {len(done)} kinds; {len(problems)} wrong")
-    print(f"{len(stuck_children)} of {done['fork']} forked children were stuck on a lock in C")
-    if len(stuck_children) > done["fork"] / 100:
-        problems.append("more than one child in a hundred was stuck")
     for gauge in samples[0] if len(samples) == 40 else ():
         early, late = (statistics.median(sample[gauge] for sample in part) for part in (samples[10:20], samples[30:]))
         print(f"{gauge}: {early:g} in the second quarter, {late:g} in the last")
