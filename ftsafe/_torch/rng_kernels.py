@@ -8,7 +8,7 @@ elsewhere. Every other op falls through that key in C++. Ops without a generator
 from _thread import get_ident
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, wraps
 from threading import local
 from typing import Any
 
@@ -63,7 +63,18 @@ def _register() -> None:
             )
             if op.draws_itself and not op.generator:
                 aten.impl(op.operator, _device_kernel(op), PRIVATE_KEY_NAME, with_keyset=True)
+        torch._ops.key_extractor = _falling_through(torch._ops.key_extractor)
         _libraries.extend([aten, everything])
+
+
+def _falling_through(keys_of: Callable[..., Any]) -> Callable[..., Any]:
+    """Higher-order operators (`cond`, an autograd.Function under `vmap`) are dispatched in Python, with no fallback."""
+
+    @wraps(keys_of)
+    def without_our_key(*args: Any, **kwargs: Any) -> Any:
+        return keys_of(*args, **kwargs).remove(_KEY)
+
+    return without_our_key
 
 
 def _kernel(op: RandomOp) -> Callable[..., Any]:

@@ -62,6 +62,28 @@ def compiled():
     return function(HALVES), function(HALVES)
 
 
+class Noise(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x + torch.rand(())
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * torch.rand(())
+
+
+def higher_order_operators():
+    mapped = torch.vmap(Noise.apply, randomness="same")(HALVES)
+    chosen = torch.ops.higher_order.cond(HALVES.sum() > 0, torch.rand_like, torch.zeros_like, (HALVES,))
+    return mapped, torch.func.grad(Noise.apply)(HALVES[0]), chosen
+
+
 DRAWS = {
     "factories": lambda: (torch.rand(3), torch.randn(40), torch.randint(9, (3,)), torch.randperm(9)),
     "like": lambda: (torch.rand_like(HALVES), torch.randn_like(HALVES), torch.randint_like(HALVES, 9)),
@@ -93,6 +115,7 @@ DRAWS = {
     "default_generator": lambda: torch.default_generator.manual_seed(5).initial_seed(),
     "own generator": lambda: torch.rand(2, generator=torch.Generator().manual_seed(9)),
     "compiled": compiled,
+    "higher-order operators": higher_order_operators,
     "dispatch modes": under_dispatch_modes,
 }
 
