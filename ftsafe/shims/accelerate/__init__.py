@@ -26,8 +26,8 @@ SHIMS: tuple[Shim, ...] = (
     ),
     Shim(
         "accelerate.state",
-        ("accelerate.state",),
-        "A thread gets a half-built PartialState or AcceleratorState while another builds the first one.",
+        ("accelerate.state", "accelerate.accelerator"),
+        "A thread gets a half-built PartialState or AcceleratorState, or loses its own when another resets them.",
     ),
     Shim(
         "accelerate.offload_hooks",

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from accelerate.state import AcceleratorState, GradientState, PartialState
+import accelerate.state  # noqa: F401 (the views find it in sys.modules)
 
 from ftsafe._overrides.decorators import decorating
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._overrides.private_environment import private_environment
+from ftsafe.shims.accelerate._views import KINDS, VIEW, View, slots
 
 # transformers' TrainingArguments hands these to the Accelerator that it is about to make.
 _VARIABLES = ("ACCELERATE_MIXED_PRECISION", "ACCELERATE_DYNAMO_BACKEND", "ACCELERATE_DYNAMO_MODE")
@@ -18,8 +19,8 @@ def accelerator_scope() -> Iterator[None]:
 
     Make the `Accelerator` (or `Trainer`) inside the block, and use it there.
     """
-    with Overrides() as scope, private_environment(_VARIABLES) as environment:
+    view = View({kind: {} for kind in KINDS})
+    with Overrides({VIEW: view}) as scope, private_environment(_VARIABLES) as environment:
         scope.reaches_callers = environment.reaches_callers = False
-        for state in (PartialState, AcceleratorState, GradientState):
-            scope.override(state, "_shared_state", {})
+        slots.use_for(scope)
         yield

@@ -11,8 +11,8 @@ from typing import Any
 from weakref import ref
 
 from ftsafe._errors import FtsafeWarning
-from ftsafe._overrides.proxies import unproxied
 from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe.shims.accelerate._views import GRADIENT, is_process_wide
 
 
 class _Watch:
@@ -22,8 +22,7 @@ class _Watch:
 
     def watching(self, stock: Function) -> Function:
         def do_sync(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-            state = accelerator.gradient_state
-            if not self._has_warned and vars(state) is unproxied(vars(type(state)).get("_shared_state")):
+            if not self._has_warned and is_process_wide(GRADIENT, accelerator.gradient_state):
                 self._note(accelerator)
             return stock(accelerator, *args, **kwargs)
 

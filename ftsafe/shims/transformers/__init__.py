@@ -69,7 +69,12 @@ SHIMS: tuple[Shim, ...] = (
     Shim(
         "transformers.shared_tokenizer",
         ("transformers.tokenization_utils_base",),
-        "A shared tokenizer applies another call's truncation, padding, special-token splitting or target language.",
+        "A shared tokenizer applies another call's truncation, padding, special-token splitting, language or task.",
+    ),
+    Shim(
+        "transformers.shared_processor",
+        ("transformers.processing_utils",),
+        "A processor that keeps a call's values on itself, as VibeVoice's does, answers with another call's.",
     ),
     Shim(
         "transformers.chat_template",
@@ -110,5 +115,10 @@ SHIMS: tuple[Shim, ...] = (
         "transformers.training_arguments",
         ("transformers.training_args",),
         "TrainingArguments made in two threads reset accelerate's state under each other: AttributeError.",
+    ),
+    Shim(
+        "transformers.trainer",
+        ("transformers.trainer",),
+        "A Trainer crashes when another thread makes TrainingArguments, or takes another's precision and steps.",
     ),
 )

@@ -2,11 +2,13 @@
 
 Every call runs on the tokenizer itself. What it sets on the backend is its own (see `_backends`). A call that may store
 on the Python object, as a subclass with a counter does, or NLLB's tokenizer in target mode, has the tokenizer alone.
+So does a change of its language or task (see `_languages`).
 """
 
 import _thread
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -20,6 +22,14 @@ from ftsafe._patching.subclasses import wrap_in_subclasses
 from ftsafe._sync.modes import EXCLUSIVE, SHARED, Access, Mode
 from ftsafe._sync.request import lookup
 from ftsafe.shims.transformers._backends import Call, Leases
+from ftsafe.shims.transformers._languages import (
+    ATTRIBUTES,
+    SETTERS,
+    check_choices,
+    concerns_language,
+    has_language,
+    note_choice,
+)
 
 _STEPS = {"_encode_plus", "_batch_encode_plus", "set_truncation_and_padding", "_switch_to_target_mode"}
 _STEPS |= {"encode_special_tokens", "encode_batch", "init_backend", "_tokenize"}
@@ -37,6 +47,8 @@ class _Entry(NamedTuple):
     """For a call that switches to target mode."""
     is_users: bool
     """It runs code that is not transformers', which may rely on options that it does not set itself."""
+    has_language: bool = True
+    """A change of language has to wait for every call, so none may go without a claim."""
 
 
 _entries = SideTable[dict[str, _Entry]](dict)
@@ -53,6 +65,7 @@ def apply(module: ModuleType, patch: Patch) -> None:
 
     patch.on_undo(propagation_hooks.use())  # work that a call hands to other threads is a part of it
     wrap_in_subclasses(patch, base, choose, leave_out=base.__mro__[1:])
+    patch.wrap(base, "__setattr__", partial(_setting_language_alone, leases))
 
 
 def _begins_a_call(kind: type, name: str, method: FunctionType) -> bool:
@@ -62,7 +75,26 @@ def _begins_a_call(kind: type, name: str, method: FunctionType) -> bool:
         return _is_upstream(kind.__module__) or not _only_delegates(kind, method)
     if name == "_decode":  # Marian's chooses the source or the target vocabulary
         return "_decode_use_source_tokenizer" in names_in(method.__code__)
-    return not name.startswith("_") and name not in _STEPS and not _STEPS.isdisjoint(names_in(method.__code__))
+    if name.startswith("_") or name in _STEPS:
+        return False
+    return not _STEPS.isdisjoint(names_in(method.__code__)) or concerns_language(name, method)
+
+
+def _setting_language_alone(leases: Leases, assign: Function) -> Function:
+    def __setattr__(tokenizer: Any, name: str, value: Any) -> None:
+        if name not in ATTRIBUTES or not has_language(type(tokenizer)):
+            assign(tokenizer, name, value)
+            return
+        lease, backend = leases.of(tokenizer)
+        with ExitStack() as held:
+            if lookup(lease) is None:
+                entry = _Entry(f"a change of {type(tokenizer).__name__}.{name}", EXCLUSIVE, EXCLUSIVE, is_users=False)
+                claim = Call(lease, EXCLUSIVE, entry.what, None, is_upstreams=True)
+                held.callback(_enter(claim, tokenizer, backend, entry).release)
+            assign(tokenizer, name, value)
+            note_choice(tokenizer, name)
+
+    return __setattr__
 
 
 def _only_delegates(kind: type, method: FunctionType) -> bool:
@@ -114,14 +146,17 @@ def _with_own_options(name: str, method: FunctionType, base: type, leases: Lease
         if (outer is not None and outer.covers_caller()) or lease.user.get(None) == _thread.get_ident():
             return method(*args, **kwargs)
         entry = _entry(type(tokenizer), name)
-        if entry.target_mode is SHARED and not entry.is_users:
+        if entry.target_mode is SHARED and not entry.is_users and not entry.has_language:
             plain.add(type(tokenizer))
         value = kwargs.get(option) if position is None else args[position]
         switches = may_switch or (value is not None and value is not False)
         claim = Call(lease, entry.target_mode if switches else entry.mode, entry.what, outer, is_upstreams=is_upstreams)
         try:
             claim = _enter(claim, tokenizer, backend, entry)
-            return method(*args, **kwargs)
+            result = method(*args, **kwargs)
+            if entry.has_language and outer is None and name not in SETTERS:
+                check_choices(tokenizer)
+            return result
         finally:
             claim.release()
 
@@ -189,8 +224,9 @@ def _entry(kind: type, name: str) -> _Entry:
         # In source mode transformers' switches store the same values in every call.
         always = any(store not in of_switches or not _is_upstream(store.module) for store in stores)
         is_users = not all(_is_upstream(base.__module__) for base in kind.__mro__[:-1])
-        modes = EXCLUSIVE if always else SHARED, EXCLUSIVE if stores else SHARED
-        entry = entries[name] = _Entry(f"{kind.__name__}.{name}()", *modes, is_users)
+        always |= name in SETTERS
+        modes = EXCLUSIVE if always else SHARED, EXCLUSIVE if always or stores else SHARED
+        entry = entries[name] = _Entry(f"{kind.__name__}.{name}()", *modes, is_users, has_language(kind))
     return entry
 
 
