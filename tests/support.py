@@ -1,6 +1,7 @@
 """Helpers that tests share."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -51,6 +52,13 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         pause.wait(0.001)
+
+
+def printed(page, words):
+    """Return the one block of code on a page of the manual that has `words` in it."""
+    blocks = re.findall(r"^```\w+\n(.*?)^```", (CHECKOUT / "docs" / f"{page}.md").read_text(), re.MULTILINE | re.DOTALL)
+    [block] = [block for block in blocks if words in block]
+    return block
 
 
 def run_python(*arguments, env=None, cwd=None, timeout=170):

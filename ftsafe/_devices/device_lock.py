@@ -18,6 +18,10 @@ def device_lock(device: Any, timeout: float = 600) -> Iterator[None]:
 
     Blocks nest. The owner may copy and run `backward()`, as may work wrapped in `ftsafe.carry` inside the block.
     Raises TimeoutError if other threads keep the device for `timeout` seconds.
+
+    `device` is a device, its name, or a tensor on it. Other threads' kernels go on; casts on the device count as
+    copies. Take several locks in the same order everywhere. Once a type of device has been locked, every later copy on
+    it passes a Python kernel, so `device_lock("cpu")` slows the CPU's copies for good.
     """
     device = _present_device(device)
     gate_copies(device.type)

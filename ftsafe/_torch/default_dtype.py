@@ -30,7 +30,13 @@ _stock_nested_tensor = unproxied(torch._C._nested.nested_tensor)
 
 @decorating
 def default_dtype(dtype: Any) -> Iterator[None]:
-    """`torch.set_default_dtype(dtype)` for this request, until the block ends. Takes a dtype or its name."""
+    """`torch.set_default_dtype(dtype)` for this request, until the block ends. Takes a dtype or its name.
+
+    Inside it, `torch.set_default_dtype` and `torch.get_default_dtype` act on the request's value. torch's default is
+    one C++ global, so it is emulated call by call, for a few microseconds each: build inside the block and run outside
+    it. Factories, constructors and integer promotion match torch bit for bit. These still follow the process's default:
+    bare `torch.finfo()`, `torch.result_type`, integers promoted to a complex dtype, and tensors that C++ makes itself.
+    """
     parsed = dtype
     if isinstance(dtype, str):
         name = dtype.strip().lower().removeprefix("torch.")

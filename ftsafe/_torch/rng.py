@@ -26,6 +26,10 @@ def rng(seed: int) -> Iterator[Any]:
 
     Other threads' streams are untouched, also by `manual_seed` and `fork_rng` inside the block. Gives the private
     CPU `torch.Generator`. Python's and numpy's global generators become private once the block seeds them.
+
+    It covers initialisation, dropout, sampling, DataLoader shuffling and worker seeds, checkpointing and compiled code,
+    which compiles once more inside it. A `generator=` that you pass stays yours. Work that the block hands to other
+    threads shares its stream, so give each task a block of its own.
     """
     seed = _whole_number(seed)
     generator = torch.Generator(device="cpu").manual_seed(seed)

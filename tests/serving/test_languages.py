@@ -5,7 +5,7 @@ import copy
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 import transformers
@@ -14,7 +14,7 @@ import ftsafe
 from ftsafe._sync import waits
 from ftsafe.shims.transformers import shared_processor
 from ftsafe.stress.scenarios._languages import nllb_tokenizer, whisper_tokenizer
-from support import LIMIT, elsewhere, spawn, wait_until
+from support import LIMIT, elsewhere, printed, spawn, wait_until
 
 pytestmark = [pytest.mark.every_stack, pytest.mark.filterwarnings("error::ftsafe.FtsafeWarning")]
 SHIMS = ["tokenizers", "transformers.shared_tokenizer", "transformers.shared_processor"]
@@ -42,14 +42,21 @@ def language_of(tokenizer, ids):
     return tokenizer.convert_ids_to_tokens(ids[0])
 
 
-def test_replicas_keep_each_requests_source_and_target(protected, nllb):
-    replicas, all_set = ftsafe.per_thread(nllb), threading.Barrier(len(LANGUAGES), timeout=LIMIT)
+def test_the_manuals_recipe_keeps_each_requests_source_and_target(protected, nllb):
+    all_set = threading.Barrier(len(LANGUAGES), timeout=LIMIT)
+
+    class Meeting(type(nllb)):
+        def __call__(self, *args, **kwargs):
+            all_set.wait()
+            return super().__call__(*args, **kwargs)
+
+    with suppress(TypeError):  # transformers 4 refuses it
+        assert nllb("a", src_lang="fra_Latn") == nllb("a")
+    nllb.__class__ = Meeting
+    exec(printed("serving", "mine.src_lang"), recipe := {"ftsafe": ftsafe, "tokenizer": nllb})
 
     def encode(source, target):
-        mine = replicas.get()
-        mine.src_lang, mine.tgt_lang = source, target
-        all_set.wait()
-        encoded = mine("a b", text_target="c")
+        encoded = recipe["encode"]("a b", "c", source, target)
         return language_of(nllb, encoded.input_ids), language_of(nllb, encoded.labels)
 
     with ThreadPoolExecutor(len(LANGUAGES)) as pool:

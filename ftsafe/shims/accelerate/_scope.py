@@ -17,7 +17,9 @@ _VARIABLES = ("ACCELERATE_MIXED_PRECISION", "ACCELERATE_DYNAMO_BACKEND", "ACCELE
 def accelerator_scope() -> Iterator[None]:
     """Give this request fresh accelerate state until the block ends, as if it were alone in a new process.
 
-    Make the `Accelerator` (or `Trainer`) inside the block, and use it there.
+    Make the `Accelerator` (or `Trainer`) inside the block, and use it there. Runs in other threads can then have
+    another precision and gradient accumulation. The variables through which `TrainingArguments` sets the precision and
+    the compiler are private too; a `torch.distributed` process group is not. Add `rng` for a private random stream.
     """
     view = View({kind: {} for kind in KINDS})
     with Overrides({VIEW: view}) as scope, private_environment(_VARIABLES) as environment:
