@@ -97,6 +97,7 @@ class _Shared(ExplicitBlock):
     def __init__(self, targets: tuple[Any, ...]) -> None:
         super().__init__(models, Access(versions_of(Tree(*targets))), "")
         self.task_that_opened = current_task()
+        self.on_close(lambda: setattr(self, "task_that_opened", None))  # the task's context keeps this block
 
 
 def _shared(targets: tuple[Any, ...], at_the_end: ExitStack) -> Iterator[Claim]:

@@ -9,7 +9,7 @@ from contextlib import (
     asynccontextmanager,
     contextmanager,
 )
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 Parameters = ParamSpec("Parameters")
@@ -25,7 +25,7 @@ class Decorating(Generic[Value]):
         make: Callable[[], AbstractContextManager[Value]],
         make_async: Callable[[], AbstractAsyncContextManager[Value]] | None = None,
     ) -> None:
-        self._make, self._make_async = make, make_async or self._without_waiting
+        self._make, self._make_async = make, make_async or partial(_without_waiting, make)
         self._entered: Any = None
 
     def __enter__(self) -> Value:
@@ -45,11 +45,6 @@ class Decorating(Generic[Value]):
             raise RuntimeError("this block has been entered before: call the function that made it again")
         self._entered = block
         return block
-
-    @asynccontextmanager
-    async def _without_waiting(self) -> AsyncIterator[Value]:
-        with self._make() as value:
-            yield value
 
     def __call__(self, function: Function) -> Function:
         make, make_async = self._make, self._make_async
@@ -98,6 +93,12 @@ class Decorating(Generic[Value]):
             (inspect.isasyncgenfunction, async_generator),
         ]
         return cast(Function, wraps(function)(next((each for is_kind, each in kinds if is_kind(function)), plain)))
+
+
+@asynccontextmanager
+async def _without_waiting(make: Callable[[], AbstractContextManager[Value]]) -> AsyncIterator[Value]:
+    with make() as value:  # not a method, which would make every block a cycle for the garbage collector
+        yield value
 
 
 def decorating(body: Callable[Parameters, Iterator[Value]]) -> Callable[Parameters, Decorating[Value]]:

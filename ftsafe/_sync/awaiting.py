@@ -82,6 +82,8 @@ class Awaited:
             claim.lock.withdraw(claim)
             claim.release()
             raise
+        finally:
+            waits.clear()  # they and the claim refer to each other
 
     async def __aexit__(self, *exc_info: object) -> None:
         self._claim.release()

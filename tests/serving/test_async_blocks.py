@@ -1,7 +1,9 @@
 """`exclusive` and `shared` on event loops."""
 
 import asyncio
+import gc
 import threading
+import weakref
 
 import anyio
 import pytest
@@ -194,3 +196,23 @@ def test_encode_calls_run_together_again_after_a_swap(tmp_path):
         want = model.encode("quick fox").tolist()
     model[1].register_forward_pre_hook(lambda *_: both_inside.wait(LIMIT) * 0 or None)
     assert [each.result(LIMIT).tolist() for each in [spawn(model.encode, "quick fox") for _ in "ab"]] == [want] * 2
+
+
+def test_a_finished_request_is_freed_without_the_garbage_collector():
+    """Free-threaded Python collects so seldom that a cycle for each request looks like a leak."""
+    model = nn.Linear(2, 2)
+
+    async def request():
+        async with ftsafe.shared(model), (seeded := ftsafe.rng(0)):
+            return weakref.ref(seeded), weakref.ref(asyncio.current_task())
+
+    async def main():
+        references = await asyncio.create_task(request())
+        await asyncio.sleep(0)
+        return [reference() for reference in references]
+
+    gc.disable()
+    try:
+        assert asyncio.run(main()) == [None, None]
+    finally:
+        gc.enable()
