@@ -225,6 +225,17 @@ def test_a_lone_call_that_hands_off_its_work_leaves_the_backend_as_on_stock(gate
     assert tokenizer.backend_tokenizer.encode(WORDS).ids == [3, 5, 6, 7]
 
 
+def test_a_thread_that_starts_half_way_through_a_call_leaves_it_its_options(gated):
+    class Starting(transformers.PreTrainedTokenizerFast):
+        def set_truncation_and_padding(self, *args, **kwargs):
+            super().set_truncation_and_padding(*args, **kwargs)
+            if kwargs["max_length"] is None:
+                with ThreadPoolExecutor(1) as pool:
+                    assert len(pool.submit(self.encode, WORDS, truncation=True, max_length=2).result(LIMIT)) == 2
+
+    assert word_tokenizer(Starting)(WORDS).data == word_tokenizer()(WORDS).data
+
+
 def test_nllb_encodes_sources_in_parallel_and_targets_alone(gated):
     nllb = getattr(transformers, "NllbTokenizerFast", transformers.NllbTokenizer)
 

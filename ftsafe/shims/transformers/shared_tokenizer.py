@@ -186,8 +186,11 @@ def _take_a_backend(claim: Call, tokenizer: Any, backend: Any, entry: _Entry) ->
     is_in_block = vars(tokenizer).get("_in_target_context_manager")
     is_target = is_in_block and lookup((_in_target_mode, id(tokenizer)), False)
     needs_switch: object = is_in_block
-    if is_target or not claim.take_backend():  # the block's own thread is using what the block has
-        if (was_replaced := claim.take_spare(backend, with_options=entry.is_users)) is None:
+    # A block's own thread is using what the block has. So is transformers' own method, which hands no work off.
+    is_beside_outer = is_target or (claim.outer is not None and claim.outer.is_upstreams)
+    if is_beside_outer or not claim.take_backend():
+        was_replaced = claim.take_spare(backend, with_options=entry.is_users)
+        if was_replaced is None and (is_target or not claim.take_backend()):
             return False
         needs_switch = needs_switch or was_replaced
     if needs_switch and (switch := getattr(type(tokenizer), _SWITCHES[bool(is_target)], None)):
