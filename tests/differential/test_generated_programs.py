@@ -329,6 +329,8 @@ LEAVES = (
 
 def nested(inner):
     def block(form, opened, parts):
+        if "yield" in form and opened.startswith("default_dtype"):  # ftsafe's own blocks stay inside a generator
+            form = FORMS[0]
         return form.format(block=opened, inner=indent("\n".join(parts), "    ")) + "\nsee(state())"
 
     return st.builds(block, one_of(*FORMS), one_of(*BLOCKS), st.lists(inner, min_size=1, max_size=2))
