@@ -9,16 +9,12 @@ from __future__ import annotations
 import _thread
 import sys
 from contextlib import ExitStack
-from functools import cache
 from types import CodeType, FrameType
 
 from ftsafe._process.fork import LeafLock
+from ftsafe._process.monitoring import Monitor, frame_of
 from ftsafe._sync import request
 from ftsafe._sync.request import Block
-
-TYPE_CHECKING = False  # see ftsafe.auto
-if TYPE_CHECKING:
-    from typing import Any
 
 _CO_GENERATORS = 0x20 | 0x200  # plain and async, as in inspect, which is slow to import
 _ENTERING = {"__enter__", "__aenter__", "enter_context", "enter_async_context"}
@@ -33,8 +29,6 @@ POOLS = (
 )
 _FIXTURES = ("_pytest.", "pluggy.", "pytest_", "anyio.pytest_plugin", "behave.")
 _AFTER_AN_AWAIT = 3
-_UNASSIGNED_TOOL_IDS = (4, 3)
-_monitoring: Any = getattr(sys, "monitoring", None)
 _lock = LeafLock()
 
 
@@ -50,17 +44,15 @@ _generators: dict[FrameType, _Generator] = {}
 def follow_generator(block: Block) -> None:
     """Call from `__enter__`. If the `with` statement is in a generator, tie `block` to that."""
     frame = _generator_entering(sys._getframe(1))
-    if frame is None or _monitoring is None:
+    if frame is None or not _monitor.is_available():
         return
     with _lock:
-        if (tool := _tool_id()) is None:
-            return
         generator = _generators.setdefault(frame, _Generator())
         generator.blocks = (block, *generator.blocks)
     Block.on_close(block, lambda: _forget(frame, block))
     # Left on afterwards, since each change stops every thread.
-    if not _monitoring.get_local_events(tool, frame.f_code):
-        _monitoring.set_local_events(tool, frame.f_code, _monitoring.events.PY_RESUME | _monitoring.events.PY_YIELD)
+    _monitor.watch(frame.f_code, "PY_RESUME", "PY_YIELD")
+    _monitor.watch_everywhere("PY_THROW")  # this one cannot be had for one function
 
 
 def _generator_entering(frame: FrameType | None) -> FrameType | None:
@@ -82,21 +74,8 @@ def _driver_of(frame: FrameType | None) -> FrameType | None:
     return frame
 
 
-@cache
-def _tool_id() -> int | None:
-    for tool in _UNASSIGNED_TOOL_IDS:
-        if _monitoring.get_tool(tool) is None:
-            _monitoring.use_tool_id(tool, "ftsafe generators")
-            _monitoring.register_callback(tool, _monitoring.events.PY_RESUME, _on_resume)
-            _monitoring.register_callback(tool, _monitoring.events.PY_YIELD, _on_yield)
-            _monitoring.register_callback(tool, _monitoring.events.PY_THROW, _on_resume)
-            _monitoring.set_events(tool, _monitoring.events.PY_THROW)  # this one cannot be had for one function
-            return tool
-    return None
-
-
 def _on_resume(code: CodeType, offset: int, thrown: object = None) -> None:
-    if (generator := _generators.get(sys._getframe(1))) is None:
+    if not _generators or (generator := _generators.get(frame_of(code))) is None:
         return
     for block in generator.blocks:
         block.thread = _thread.get_ident()
@@ -108,7 +87,7 @@ def _on_resume(code: CodeType, offset: int, thrown: object = None) -> None:
 
 
 def _on_yield(code: CodeType, offset: int, value: object) -> None:
-    if (generator := _generators.get(frame := sys._getframe(1))) is None:
+    if (generator := _generators.get(frame := frame_of(code))) is None:
         return
     if code.co_code[offset + 3] & 3 == _AFTER_AN_AWAIT:  # says the RESUME that follows; the task is still its own
         return
@@ -136,3 +115,6 @@ def _forget(frame: FrameType, block: Block) -> None:
             return
         del _generators[frame]
     generator.until_it_yields.close()
+
+
+_monitor = Monitor(PY_RESUME=_on_resume, PY_YIELD=_on_yield, PY_THROW=_on_resume)

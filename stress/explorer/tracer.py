@@ -8,19 +8,19 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType
-from typing import Any
 
+from ftsafe._process.monitoring import UNRESERVED_IDS, Monitor, frame_of, restart
 from ftsafe.stress.explorer.execution import Execution, here
 from ftsafe.stress.explorer.places import CodePlaces, Place, is_own, places_in
 
-_TOOL_IDS = (4, 3)  # the two that Python does not reserve
-
 
 class Tracer:
-    def __init__(self, tool: int) -> None:
+    def __init__(self) -> None:
         self.execution: Execution | None = None
         self.places: dict[tuple[str, int], Place] = {}
-        self._tool = tool
+        self.monitor = Monitor(
+            LINE=self.on_line, PY_START=self.on_start, JUMP=self.on_jump, INSTRUCTION=self.on_instruction
+        )
         self._codes: dict[int, CodePlaces] = {}  # by id: hashing a code object reads all its constants
 
     def on_line(self, code: CodeType, line: int) -> object:
@@ -40,7 +40,7 @@ class Tracer:
         actor.execution.pass_through(actor)
         if code.co_filename == threading.__file__:
             if code.co_name == "start":
-                actor.execution.adopt(sys._getframe(1).f_locals["self"], actor)
+                actor.execution.adopt(frame_of(code).f_locals["self"], actor)
             elif code.co_name == "invoke_excepthook":
                 actor.execution.blame(actor, sys.exception())
         return None
@@ -65,11 +65,6 @@ class Tracer:
             actor.execution.step(actor, place)
         return None
 
-    def forget_codes(self) -> None:
-        for places in list(self._codes.values()):
-            if places.stores:
-                sys.monitoring.set_local_events(self._tool, places.code, 0)
-
     def _places_in(self, code: CodeType) -> CodePlaces:
         try:
             return self._codes[id(code)]
@@ -77,34 +72,19 @@ class Tracer:
             pass
         places = self._codes[id(code)] = places_in(code, self.places)
         if places.stores:
-            sys.monitoring.set_local_events(self._tool, code, sys.monitoring.events.INSTRUCTION)
+            self.monitor.watch(code, "INSTRUCTION")
         return places
 
 
 @contextmanager
 def tracing() -> Iterator[Tracer]:
-    monitoring, events = sys.monitoring, sys.monitoring.events
-    tool = next((tool for tool in _TOOL_IDS if monitoring.get_tool(tool) is None), None)
-    if tool is None:
-        users = " and ".join(repr(monitoring.get_tool(tool)) for tool in _TOOL_IDS)
+    tracer = Tracer()
+    if not tracer.monitor.is_available():
+        users = " and ".join(repr(sys.monitoring.get_tool(tool)) for tool in UNRESERVED_IDS)
         raise RuntimeError(f"explore() needs a free sys.monitoring tool id, but {users} hold them")
-    monitoring.use_tool_id(tool, "ftsafe")
-    tracer = Tracer(tool)
-    callbacks: dict[int, Any] = {
-        events.LINE: tracer.on_line,
-        events.PY_START: tracer.on_start,
-        events.JUMP: tracer.on_jump,
-        events.INSTRUCTION: tracer.on_instruction,
-    }
     try:
-        for event, callback in callbacks.items():
-            monitoring.register_callback(tool, event, callback)
-        monitoring.restart_events()  # whoever had this id before may have switched locations off
-        monitoring.set_events(tool, events.LINE | events.PY_START | events.JUMP)
+        restart()  # an earlier search has switched locations off
+        tracer.monitor.watch_everywhere("LINE", "PY_START", "JUMP")
         yield tracer
     finally:
-        monitoring.set_events(tool, 0)
-        for event in callbacks:
-            monitoring.register_callback(tool, event, None)
-        tracer.forget_codes()
-        monitoring.free_tool_id(tool)
+        tracer.monitor.close()

@@ -377,7 +377,8 @@ def test_tokens_survive_a_round_trip_and_no_damage_passes(token, position, repla
 def test_bad_input_names_the_cause(threads, options, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         explore(*threads, **options)
-    assert "ftsafe" not in map(sys.monitoring.get_tool, range(6))
+    [tool] = [tool for tool in range(6) if sys.monitoring.get_tool(tool) == "ftsafe"]
+    assert not sys.monitoring.get_events(tool) & sys.monitoring.events.LINE
 
 
 def test_an_old_python_gets_a_clear_message(monkeypatch):
