@@ -1,5 +1,6 @@
-"""How a shared tokenizer scales on two threads, and what a replica costs."""
+"""How a shared tokenizer and a shared plain model scale on two threads, and what a replica costs."""
 
+import copy
 import gc
 import statistics
 import tracemalloc
@@ -8,7 +9,8 @@ from timeit import timeit
 
 import torch
 import transformers
-from harness import MINI, SENTENCE, SMOL, median_ratio, report, seconds
+from harness import MINI, SENTENCE, SMOL, median_ratio, report, seconds, timer
+from torch import nn
 
 import ftsafe
 
@@ -21,6 +23,32 @@ def tokenizer_scaling(tokenizer):
     ]
     speedup = median_ratio(lambda: sum(seconds([job], 100) for job in jobs), lambda: seconds(jobs, 100), 15)
     report("mixed-option tokenizer, two threads over one", f"{speedup:.2f}x", ">= 1.5x")
+
+
+class Residual(nn.Module):
+    """ResNet's basic block, written as torchvision writes it."""
+
+    def __init__(self, inputs, outputs, stride):
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.relu = nn.ReLU(inplace=True)
+        self.downsample = None if stride == 1 else nn.Conv2d(inputs, outputs, 1, stride, bias=False)
+
+    def forward(self, x):
+        out = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
+        out += x if self.downsample is None else self.downsample(x)
+        return self.relu(out)
+
+
+def plain_model_throughput():
+    stem = [nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
+    stages = [(64, 64, 1), (64, 128, 2), (128, 256, 2), (256, 512, 2)]
+    blocks = [block for stage in stages for block in (Residual(*stage), Residual(stage[1], stage[1], 1))]
+    stock = nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)).eval()
+    shared, image = ftsafe.share(copy.copy(stock)), torch.randn(1, 3, 64, 64)  # over the very same layers
+    ratio = median_ratio(timer([lambda: stock(image)] * 2, 30), timer([lambda: shared(image)] * 2, 30), 15)
+    report("a shared ResNet-18, two threads' throughput over stock's", f"{ratio:.1%}", ">= 97%")
 
 
 def replica_cost(model, count=15):
@@ -42,6 +70,8 @@ def replica_cost(model, count=15):
 
 
 transformers.logging.disable_progress_bar()
+torch.set_num_threads(1)
+plain_model_throughput()
 with ftsafe.patched():
     tokenizer_scaling(transformers.AutoTokenizer.from_pretrained(MINI))
     replica_cost(transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32))

@@ -24,7 +24,8 @@ _HOMES = {
     "accelerator_scope": "ftsafe.shims.accelerate._scope",
     "exclusive": "ftsafe._models.exclusive",
     "shared": "ftsafe._models.exclusive",
-    "takes_turns": "ftsafe._models.exclusive",
+    "share": "ftsafe._models.share",
+    "takes_turns": "ftsafe._models.share",
     "per_thread": "ftsafe._models.per_thread",
     "gc_paused": "ftsafe._process.garbage",
     "collect": "ftsafe._process.garbage",
@@ -49,8 +50,9 @@ if TYPE_CHECKING:
     from ftsafe._errors import ShimError as ShimError
     from ftsafe._models.exclusive import exclusive as exclusive
     from ftsafe._models.exclusive import shared as shared
-    from ftsafe._models.exclusive import takes_turns as takes_turns
     from ftsafe._models.per_thread import per_thread as per_thread
+    from ftsafe._models.share import share as share
+    from ftsafe._models.share import takes_turns as takes_turns
     from ftsafe._overrides.propagation import carry as carry
     from ftsafe._process.garbage import collect as collect
     from ftsafe._process.garbage import gc_paused as gc_paused

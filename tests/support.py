@@ -11,6 +11,8 @@ import time
 from concurrent.futures import Future
 from pathlib import Path
 
+import pytest
+
 from ftsafe._sync import request
 
 CHECKOUT = Path(__file__).resolve().parent.parent
@@ -19,6 +21,8 @@ LIMIT = 30
 """Seconds to wait for something that must happen."""
 EFFORT = int(os.environ.get("FTSAFE_TEST_EFFORT", "1"))
 """How many times more examples than in CI the generated tests try."""
+NO_STALLS = pytest.mark.filterwarnings("error:.*has stood idle:ftsafe.FtsafeWarning")
+"""Or a call that should run beside a parked one would pass by waiting it out."""
 SHARING_SHIMS = [
     *("tokenizers", "transformers.chat_template", "accelerate.offload_hooks", "accelerate.offload_index"),
     *(f"transformers.shared_{name}" for name in ("tokenizer", "model", "pipeline")),

@@ -1,7 +1,8 @@
 """What is known about the libraries beyond their stores.
 
-A store that is not listed here always makes its model take turns, so a gap in this file costs parallelism and never
-a result. The exceptions are `option_writes` and `hook_writes`, for code that `stores` cannot reach from the model.
+A store that is not listed here makes the first call of its kind run alone, to see whether it happens. So a gap in this
+file costs some parallelism and never a result. `option_writes` and `hook_writes` are for code that `stores` cannot
+reach from the model.
 Nothing here may depend on what the call itself writes: another thread may be asking, half way through it. An option
 can be any object, such as a tensor of scales, so its value is read only through `is` and `_differs`.
 """
@@ -19,6 +20,24 @@ _WRITING_OPTIONS = frozenset(
     {"is_causal", "adapter_names", "alora_offsets", "task_ids", "debug_io"}
     | {"attention_kwargs", "cross_attention_kwargs", "joint_attention_kwargs"}
 )
+
+
+_RARE = {"dynamic_rope_update", "_dynamic_frequency_update", "make_weights", "set_shift_and_window_size"}
+kept_per_call: set[str] = set()
+"""The attributes of which a shim gives each call its own."""
+
+
+def is_rare(store: Store) -> bool:
+    """Say whether a store happens only for unusual sizes, and relies on nothing that the call has read before.
+
+    It is enough to stop the call that makes one: the next need not take a turn.
+    """
+    return store.module.startswith("transformers.") and not _RARE.isdisjoint(store.function.split("."))
+
+
+def needs_no_barrier(store: Store) -> bool:
+    """peft swaps methods in every `generate`, but they are used only where the prediction gives the call a turn."""
+    return condition_of(store) in (None, _learns_prompts if store.module.startswith("peft.") else None)
 
 
 def may_write(options: Options) -> bool:
@@ -122,6 +141,7 @@ def _unmerges(layer: Any, options: Options) -> bool:
 
 # (a part of the function's qualified name, the attribute stored, when it happens); "" matches any.
 _CONDITIONS: list[tuple[str, str, Condition | None]] = [
+    ("longrope_frequency_update", "long_inv_freq", None),  # every call would store the same
     ("dynamic_rope_update", "", _rescales_rope),
     ("_dynamic_frequency_update", "", _rescales_rope),
     ("merge_with_config_defaults", "is_causal", _overrides_causality),

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch.nn import Module
 
-from ftsafe._models.access_sets import Tree, access_of_block, is_pipeline, top_modules, writes
+from ftsafe._models.access_sets import Tree, access_of_block, is_pipeline, top_modules
 from ftsafe._models.calls import Exclusive, SameVersion, alone_in, models, versions_of
+from ftsafe._models.history import histories
 from ftsafe._models.in_flight import drain
 from ftsafe._models.interceptors import Interceptor, add_interceptors, remove_interceptors
 from ftsafe._models.replica_sets import ReplicaSet, replica_sets_overlapping
@@ -25,7 +26,7 @@ Steps = Callable[[tuple[Any, ...], ExitStack], Iterator[Claim]]
 
 
 def exclusive(model: Any, /, *others: Any, timeout: float = 600) -> Decorating[None]:
-    """Keep other requests' calls out of a module or pipeline, and out of its replicas, until the block ends.
+    """Keep other requests' calls out of a module, pipeline or shared object, and its replicas, until the block ends.
 
     Calls in flight end first. Blocks nest, and the owner may call the model, as may work wrapped in `ftsafe.carry`
     inside the block. `async with` waits without blocking the loop. Raises TimeoutError if others keep the model for
@@ -42,15 +43,6 @@ def shared(model: Any, /, *others: Any, timeout: float = 600) -> Decorating[None
     return _block("shared", _shared, (model, *others), timeout)
 
 
-def takes_turns(model: Any, /, **options: Any) -> list[str]:
-    """Return why calls of a module or pipeline with these keyword arguments run one at a time; empty if they don't."""
-    _check_model(model, "takes_turns")
-    entries = ("forward", "generate", "encode", "decode") if isinstance(model, Module) else ("__call__",)
-    tree = Tree(model)
-    found = (writes(tree, model, entry, options) for entry in entries if hasattr(type(model), entry))
-    return sorted({write.reason for each in found for write in each})
-
-
 @contextmanager
 def alone_in_any(*targets: Any, what: str) -> Iterator[None]:
     """`alone_in` that also keeps calls out of plain modules, and leaves those as it found them."""
@@ -64,7 +56,7 @@ def alone_in_any(*targets: Any, what: str) -> Iterator[None]:
 
 def _block(name: str, steps: Steps, targets: tuple[Any, ...], timeout: float) -> Decorating[None]:
     for each in targets:
-        _check_model(each, name)
+        check_model(each, name)
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout >= 0:
         raise ValueError(f"timeout is a number of seconds, not {timeout!r}")
 
@@ -116,6 +108,7 @@ def _exclusive(originals: tuple[Any, ...], at_the_end: ExitStack) -> Iterator[Cl
 def _alone_in(targets: Sequence[Any]) -> Iterator[Claim]:
     yield from drain(_intercept(targets), "", is_explicit=True)
     claim = Exclusive(models, writing({*access_of_block(*targets).writes, *versions_of(Tree(*targets))}), "")
+    claim.has_plain_objects = not all(isinstance(target, Module) for target in targets)
     # A task or thread that was started inside `shared` has it in its context, but its swap is what that keeps out.
     claim.strangers = tuple(block for block in request.current() if _keeps_this_task_out(block))
     yield claim
@@ -137,6 +130,10 @@ def _intercept(targets: Sequence[Any]) -> list[Interceptor]:
     return [each for target in targets for module in top_modules(target) for each in add_interceptors(module)]
 
 
-def _check_model(model: Any, caller: str) -> None:
-    if not isinstance(model, Module) and not is_pipeline(model):
-        raise TypeError(f"{caller}() takes a torch module or a pipeline, not {type(model).__name__}")
+def check_model(model: Any, caller: str) -> None:
+    history = histories.get(model)
+    if not (isinstance(model, Module) or is_pipeline(model) or (history and history.is_shared)):
+        raise TypeError(
+            f"{caller}() takes a torch module or a pipeline, not {type(model).__name__}. "
+            "Give any other object to ftsafe.share() first."
+        )

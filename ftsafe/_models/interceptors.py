@@ -7,8 +7,10 @@ a time. Methods that do not go through `__call__`, such as `generate`, are wrapp
 """
 
 import re
+from _thread import get_ident
 from collections.abc import Callable
 from functools import cache, partial
+from inspect import isgeneratorfunction
 from types import FunctionType, NoneType
 from typing import Any
 from weakref import finalize, ref
@@ -16,18 +18,21 @@ from weakref import finalize, ref
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from ftsafe._models.calls import call_locked
+from ftsafe._models.calls import Call, call_locked, generate_locked, is_covered
 from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._patching.patch import Function, Patch, expect
 from ftsafe._patching.subclasses import wrap_in_subclasses
 from ftsafe._process.fork import LeafLock
+from ftsafe._sync.request import blocks
 from ftsafe._torch import names
 from ftsafe._torch.eager import never_compiled, stays_eager
+from ftsafe._torch.scripted import ignore_when_scripting
 
 SLOT = names.COMPILED_CALL
 MODEL_ENTRIES = r"generate(_\w+)?|encode|decode|get_\w+_features"
 
 _lock = LeafLock()
+_get_blocks: Callable[[], Any] = blocks.get
 
 
 class Interceptor:
@@ -42,7 +47,10 @@ class Interceptor:
 
     @stays_eager
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return call_locked(self.module(), "forward", self._behind, args, kwargs)
+        module = self.module()
+        if not is_dynamo_compiling() and is_covered(module):
+            return self._behind(module, *args, **kwargs)
+        return call_locked(module, "forward", self._behind, args, kwargs)
 
     @stays_eager
     def _behind(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -83,6 +91,10 @@ class _ClassInterceptor:
         compiled = module.__dict__.get(SLOT)
         if is_dynamo_compiling():
             return compiled
+        # `is_covered`, spelled out: this is all that a model pays for each step of its `generate`.
+        stack = _get_blocks()
+        if stack and type(top := stack[0]) is Call and id(module) in top.inside and top.thread == get_ident():
+            return compiled
         return _PlainInterceptor(_forward_call_locked, module) if compiled is None else Interceptor(module, compiled)
 
     def __set__(self, module: Module, compiled: Function | None) -> None:
@@ -104,10 +116,12 @@ def gate_methods(patch: Patch, base: type, entries: str, call: Function = call_l
     is_entry = re.compile(entries).fullmatch
 
     def choose(kind: type, name: str, method: FunctionType) -> Function | None:
-        return _gated(name, method, base, call) if is_entry(name) else None
+        if not is_entry(name) or (isgeneratorfunction(method) and call is not call_locked):
+            return None
+        return _gated(name, method, base, generate_locked if isgeneratorfunction(method) else call)
 
     patch.on_undo(propagation_hooks.use())
-    wrap_in_subclasses(patch, base, choose, leave_out=Module.__mro__, by_name=True, mark=stays_eager)
+    wrap_in_subclasses(patch, base, choose, leave_out=Module.__mro__, by_name=True, mark=stays_eager, generators=True)
 
 
 def _gated(entry: str, method: Function, base: type, call: Function) -> Function:
@@ -120,14 +134,18 @@ def _gated(entry: str, method: Function, base: type, call: Function) -> Function
     return gated
 
 
-def add_interceptors(root: Module) -> list[Interceptor]:
+def is_intercepted(module: Module) -> bool:
+    return has_class_interceptor(type(module)) or isinstance(vars(module).get(SLOT), Interceptor)
+
+
+def add_interceptors(root: Module, *, with_layers: bool = True) -> list[Interceptor]:
     """Give `root` and its descendants an interceptor, down to those whose class has one. Return them.
 
     They stay for good, unless the caller gives them to `remove_interceptors`.
     """
     interceptors, seen, pending = [], set(), [root]
     for module in pending:
-        if module is None or id(module) in seen or _has_class_interceptor(type(module)):
+        if module is None or id(module) in seen or has_class_interceptor(type(module)):
             continue
         seen.add(id(module))
         state = vars(module)
@@ -138,9 +156,10 @@ def add_interceptors(root: Module) -> list[Interceptor]:
                 interceptor.stop_propagating = finalize(module, propagation_hooks.use())
             interceptor.users += 1
         interceptors.append(interceptor)
-        pending += state[names.CHILDREN].values()
+        pending += state[names.CHILDREN].values() if with_layers else ()
     if interceptors:
         _keep_interceptors_from_data_parallel()
+        ignore_when_scripting(SLOT)
     return interceptors
 
 
@@ -157,7 +176,7 @@ def remove_interceptors(interceptors: list[Interceptor]) -> None:
                     module.__dict__[SLOT] = interceptor.compiled
 
 
-def _has_class_interceptor(kind: type) -> bool:
+def has_class_interceptor(kind: type) -> bool:
     return any(isinstance(vars(base).get(SLOT), _ClassInterceptor) for base in kind.__mro__)
 
 

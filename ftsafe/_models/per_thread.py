@@ -7,8 +7,9 @@ from torch.nn import Module
 
 from ftsafe._models.access_sets import Tree, is_pipeline
 from ftsafe._models.calls import alone_in
-from ftsafe._models.replica import Plan, replicate
+from ftsafe._models.replica import Plan, is_tokenizer, replicate
 from ftsafe._models.replica_sets import replica_sets
+from ftsafe._models.state import ATOMS, own_attributes
 from ftsafe._torch import names
 
 Original = TypeVar("Original")
@@ -29,7 +30,7 @@ class PerThread(Generic[Original]):
         if getattr(mine, "version", None) is not replica_set.version:
             with alone_in(original, what="per_thread().get()"):
                 if getattr(mine, "shape", None) != (shape := _shape_of(original)):
-                    mine.replica = copy.deepcopy(original) if _is_tokenizer(original) else replicate(original)
+                    mine.replica = copy.deepcopy(original) if is_tokenizer(type(original)) else replicate(original)
                     replica_set.adopt(original, mine.replica)
                 mine.shape, mine.version = shape, replica_set.version
         replica: Original = mine.replica
@@ -37,26 +38,31 @@ class PerThread(Generic[Original]):
 
 
 def per_thread(original: Original, /) -> PerThread[Original]:
-    """Give each thread that calls `.get()` its own replica of a module, pipeline or tokenizer.
+    """Give each thread that calls `.get()` its own replica of a module, pipeline, tokenizer or plain object.
 
-    Replicas share the original's weights and nothing else that a call can change. Each is freed with its thread.
-    Raises TypeError, with the reason, for what cannot be replicated.
+    Replicas share the original's weights and nothing else that a call can change: each has its own buffers, configs
+    and tokenizer. They never wait for each other, and each is freed with its thread.
+
+    Raises:
+        TypeError: With the reason, for what cannot be replicated.
     """
-    if replica_sets.get(original) is None and not _is_tokenizer(original):
-        if not isinstance(original, Module) and not is_pipeline(original):
-            raise TypeError(f"per_thread() takes a torch module, pipeline or tokenizer, not {type(original).__name__}")
+    kind = type(original)
+    if replica_sets.get(original) is None and not is_tokenizer(kind):
+        if kind.__module__ == "builtins" or isinstance(original, type) or not kind.__weakrefoffset__:
+            raise TypeError(
+                "per_thread() takes an instance of a Python class that allows weak references, such as a torch "
+                f"module, pipeline or tokenizer, not {kind.__name__}"
+            )
         with alone_in(original, what="per_thread()"):
             Plan(original)
     return PerThread(original)
 
 
-def _is_tokenizer(value: object) -> bool:
-    return any(base.__name__ == "PreTrainedTokenizerBase" for base in type(value).__mro__)
-
-
 def _shape_of(original: Any) -> list[object]:
     tree = Tree(original)
     shape: list[object] = [*map(id, tree.parts), *map(type, tree.hooks)]
+    if not (isinstance(original, Module) or is_pipeline(original) or is_tokenizer(type(original))):
+        shape += [value if type(value) in ATOMS else id(value) for value in own_attributes(original).copy().values()]
     for module in tree.modules:
         shape += [id(module), module.training]
         shape += [_place_of(weight) for weight in getattr(module, names.PARAMETERS).values() if weight is not None]

@@ -1,43 +1,37 @@
-"""A copy of a model or pipeline over the same weights.
+"""A copy of a model, a pipeline or a plain object over the same weights.
 
 It is a deep copy whose memo has been filled in beforehand. Each parameter becomes a fresh Parameter over the same
 storage, so that gradients and `requires_grad` are the replica's own. Buffers and other tensors are cloned, since
-forwards write to them. Whatever belongs to the program rather than to the model is shared: tokenizers, locks,
+forwards write to them. Whatever belongs to the program rather than to the model is shared: locks,
 offloaded weights, and the objects that hooks report to.
 """
 
 import copy
-import io
-import logging
-import queue
-import threading
 from collections import OrderedDict
 from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch.nn import Module
 
-from ftsafe._models.access_sets import Tree
+from ftsafe._errors import warn
+from ftsafe._models.access_sets import Tree, is_pipeline
 from ftsafe._models.conditions import always, condition_of
+from ftsafe._models.state import MADE_FOR_THREADS, own_attributes
 from ftsafe._models.stores import stores_by_class
+from ftsafe._torch import names
+from ftsafe._torch.scripted import attributes_stored_by, copy_over_same_weights, is_scripted
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 _CONTAINERS = frozenset({dict, OrderedDict, set, list})
-_SHARED = (
-    *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore, threading.Event),
-    *(threading.Barrier, threading.Thread, threading.local, queue.Queue, queue.SimpleQueue, logging.Logger, io.IOBase),
-    *(type, ModuleType, torch.Stream),
-)
-_SHARED_BY_NAME = {"PreTrainedTokenizerBase", "ProcessorMixin", "Tokenizer", "Accelerator", "ProcessGroup", "Executor"}
+_SHARED_BY_NAME = {"Accelerator", "ProcessGroup"}
 _REFUSED_BY_NAME = {
-    "ScriptModule": "TorchScript keeps its weights where they cannot be shared",
     "DistributedDataParallel": "its gradient hooks belong to one process group; replicate its .module",
     "FullyShardedDataParallel": "FSDP gathers and frees its weights in every call",
     "FSDPModule": "FSDP gathers and frees its weights in every call",
 }
-_REBUILT = {"_compiled_call_impl", "_compiled_call"}  # closures over the original that a copy does without
+_REBUILT = {names.COMPILED_CALL, "_compiled_call"}  # closures over the original that a copy does without
 _LARGE_BUFFER = 1 << 16
 
 
@@ -50,6 +44,8 @@ def replicate(original: Any) -> Any:
     except Exception as error:
         raise plan.refusal(f"it cannot be copied ({type(error).__name__}: {error})") from error
     for module in plan.tree.modules:
+        if is_scripted(type(module)):
+            continue
         twin = memo.get(id(module))
         if twin is None or twin is module:
             raise plan.refusal(
@@ -57,8 +53,8 @@ def replicate(original: Any) -> Any:
             )
         for name in _REBUILT:
             vars(twin).pop(name, None)
-        for name, weight in module._parameters.items():
-            if weight is not None and twin._parameters.get(name) is not memo[id(weight)]:
+        for name, weight in getattr(module, names.PARAMETERS).items():
+            if weight is not None and getattr(twin, names.PARAMETERS).get(name) is not memo[id(weight)]:
                 raise plan.refusal(f"copying {type(module).__name__} also copies its {name}")
     return replica
 
@@ -72,6 +68,8 @@ class Plan:
         self._own = self.tree.ids | set(map(id, self.tree.parts))
         self._shared: list[Any] = []
         self._empty: list[Any] = []
+        self._scripted: list[Any] = []
+        self._tokenizers: list[Any] = []
         self._tensors: dict[int, Any] = {}
         self._keeps_state = self._check_classes()
         self._sort()
@@ -83,10 +81,12 @@ class Plan:
         memo = {id(value): type(value)() for value in self._empty}
         memo |= {key: self._twin_of(tensor) for key, tensor in self._tensors.items()}
         memo |= {id(value): value for value in self._shared}
+        memo |= {id(module): copy_over_same_weights(module) for module in self._scripted}
+        memo |= {id(tokenizer): _own_tokenizer(tokenizer) for tokenizer in self._tokenizers}
         return memo
 
     def _check_classes(self) -> bool:
-        """Return whether a forward stores anything."""
+        """Return whether a call may store anything."""
         for kind in self.tree.classes:
             for base in kind.__mro__:
                 if reason := _REFUSED_BY_NAME.get(base.__name__):
@@ -96,7 +96,7 @@ class Plan:
         for kind, store in stores:
             if store.is_in_place and not {"weight", "bias"}.isdisjoint(store.path):
                 raise self.refusal(f"{kind.__name__} changes {'.'.join(store.path)} in place, and weights are shared")
-        return bool(stores)
+        return bool(stores) or not (isinstance(self._original, Module) or is_pipeline(self._original))
 
     def _sort(self) -> None:
         seen, pending = set(), [self._original]
@@ -111,9 +111,17 @@ class Plan:
                 if torch.nn.parameter.is_lazy(value):
                     raise self.refusal("it has lazy parameters; call it once first")
                 self._tensors[id(value)] = value
+            elif is_scripted(kind):
+                if weights := attributes_stored_by(value) & {"weight", "bias"}:
+                    raise self.refusal(f"its TorchScript code changes {min(weights)} in place, and weights are shared")
+                self._scripted.append(value)
+            elif kind.__module__.startswith("tokenizers") or is_tokenizer(kind):
+                self._tokenizers.append(value)
             elif isinstance(value, Module) or id(value) in self._own:
                 pending += self._attributes_of(value)
-            elif isinstance(value, _SHARED) or not _SHARED_BY_NAME.isdisjoint(base.__name__ for base in kind.__mro__):
+            elif isinstance(value, MADE_FOR_THREADS) or not _SHARED_BY_NAME.isdisjoint(
+                base.__name__ for base in kind.__mro__
+            ):
                 self._shared.append(value)
             elif kind is not FunctionType:
                 offloaded = getattr(value, "__dict__", {}).get("weights_map")
@@ -121,7 +129,7 @@ class Plan:
                 pending += [held for held in _contents(value) if held is not offloaded]
 
     def _attributes_of(self, owner: Any) -> list[Any]:
-        state = owner.__getstate__() if type(owner).__name__ == "OptimizedModule" else vars(owner)
+        state = owner.__getstate__() if type(owner).__name__ == "OptimizedModule" else own_attributes(owner)
         found = []
         for name, value in list(state.items()):
             if type(value) in _ATOMS or name in _REBUILT:
@@ -141,7 +149,7 @@ class Plan:
 
     def _share_outsiders(self, hook: Any) -> None:
         """A hook's collector must stay the one that its owner reads."""
-        if isinstance(hook, MethodType | partial) or type(hook).__name__ == "_WrappedHook":
+        if isinstance(hook, MethodType | partial) or type(hook).__name__ == names.WRAPPED_HOOK:
             for part in _contents(hook):
                 self._share_outsiders(part)
         elif id(hook) not in self._own and not isinstance(hook, torch.nn.Parameter):
@@ -151,7 +159,7 @@ class Plan:
         """deepcopy rebinds methods and partials, but leaves a function, and all that it encloses, as it is."""
         seen, pending = set(), [(function, False)]
         for value, is_enclosed in pending:
-            if (id(value), is_enclosed) in seen or type(value) in _ATOMS or isinstance(value, _SHARED):
+            if (id(value), is_enclosed) in seen or type(value) in _ATOMS or isinstance(value, MADE_FOR_THREADS):
                 continue
             seen.add((id(value), is_enclosed))
             if id(value) in self._own:
@@ -170,11 +178,26 @@ class Plan:
             twin = tensor.detach()
             if isinstance(tensor, torch.nn.Parameter):
                 if type(twin) is not type(tensor):
-                    twin = torch.Tensor._make_subclass(type(tensor), twin)
+                    twin = names.find(names.MAKE_SUBCLASS)(type(tensor), twin)
             elif self._keeps_state or tensor.is_floating_point() or tensor.numel() < _LARGE_BUFFER:
                 twin = twin.clone()  # all but the large integer buffers in which quantized layers keep their weights
             vars(twin).update(vars(tensor))
             return twin.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+
+
+def is_tokenizer(kind: type) -> bool:
+    return any(base.__name__ == "PreTrainedTokenizerBase" for base in kind.__mro__)
+
+
+def _own_tokenizer(tokenizer: Any) -> Any:
+    try:
+        return copy.deepcopy(tokenizer)
+    except Exception as error:  # a backend with a component written in Python
+        warn(
+            f"Replicas share one {type(tokenizer).__name__}, because it cannot be copied ({error}). "
+            "Pass its settings to each call, rather than setting its attributes."
+        )
+        return tokenizer
 
 
 def _contents(value: Any) -> list[Any]:

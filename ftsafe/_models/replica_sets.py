@@ -14,14 +14,14 @@ from ftsafe._patching.side_table import SideTable
 class ReplicaSet:
     def __init__(self) -> None:
         self.this_thread = local()
-        self.module_ids: set[int] = set()
-        """Of the original's tree."""
+        self.ids: set[int] = set()
+        """Of the original and its modules."""
         self.version = object()
         """Replaced whenever an exclusive block may have changed the original."""
         self._replicas: dict[int, ref[Any]] = {}
 
     def adopt(self, original: Any, replica: Any) -> None:
-        self.module_ids = Tree(original).ids
+        self.ids = {id(original), *Tree(original).ids}
         _remember(self._replicas, replica)
         _remember(_with_replicas, self)
 
@@ -36,8 +36,8 @@ _with_replicas: dict[int, ref[ReplicaSet]] = {}
 def replica_sets_overlapping(*models: Any) -> list[ReplicaSet]:
     if not _with_replicas:
         return []
-    ids = Tree(*models).ids
-    return [replica_set for replica_set in _living(_with_replicas) if not ids.isdisjoint(replica_set.module_ids)]
+    ids = {*map(id, models), *Tree(*models).ids}
+    return [replica_set for replica_set in _living(_with_replicas) if not ids.isdisjoint(replica_set.ids)]
 
 
 def _remember(table: dict[int, Any], value: object) -> None:

@@ -7,7 +7,7 @@ it. torch's own code is left out: what its layers store, such as BatchNorm's sta
 
 from collections.abc import Iterator
 from functools import lru_cache
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import NamedTuple
 from weakref import ref
 
@@ -29,24 +29,32 @@ class Store(NamedTuple):
 class Reach(NamedTuple):
     stores: frozenset[Store]
     loads: frozenset[Path]
+    functions: frozenset[tuple[CodeType, str]]
+    """The code that is given `self` as its first argument, with the name of its module."""
 
 
 def stores_by_class(root: type, entry: str, classes: frozenset[type]) -> dict[type, set[Store]]:
     """Return the stores that `root.entry` may lead to, in a tree whose objects are of `classes`."""
+    found: dict[type, set[Store]] = {}
+    for kind, reached in reach_by_class(root, entry, classes):
+        if reached.stores:
+            found.setdefault(kind, set()).update(reached.stores)
+    return found
+
+
+def reach_by_class(root: type, entry: str, classes: frozenset[type]) -> Iterator[tuple[type, Reach]]:
     from torch.nn import Module  # not at the top, because tokenizers are judged here too and need no torch
 
-    found: dict[type, set[Store]] = {}
-    pending = [(root, entry), *((kind, "forward") for kind in classes)]
+    pending = [(root, entry), *((kind, "forward" if issubclass(kind, Module) else "__call__") for kind in classes)]
+    if not issubclass(root, Module):
+        pending = [item for item in pending if item[0] is not root or item[1] == entry]
     followed = {*dir(Module), *dir(dict)}  # `self.weight.to(...)` is no call of a model's `to`
     while pending:
         kind, method = pending.pop()
-        stores, loads = reach(kind, method)
-        if stores:
-            found.setdefault(kind, set()).update(stores)
-        names = {path[-1] for path in loads if len(path) > 1 and path[-2] != "config"} - followed
+        yield kind, (reached := reach(kind, method))
+        names = {path[-1] for path in reached.loads if len(path) > 1 and path[-2] != "config"} - followed
         followed |= names
         pending += [(other, name) for name in names for other in classes if _definitions(other, name)]
-    return found
 
 
 def reach(kind: type, method: str) -> Reach:
@@ -60,6 +68,7 @@ def _reach(weak_kind: ref[type], method: str) -> Reach:
     assert kind is not None
     stores: set[Store] = set()
     loads: set[Path] = set()
+    functions = set()
     pending = [(function, 0) for function in _definitions(kind, method)[:1]]
     seen = set()
     while pending:
@@ -76,6 +85,7 @@ def _reach(weak_kind: ref[type], method: str) -> Reach:
         found = uses(code, code.co_varnames[position])
         stores.update(Store(code.co_qualname, path, path in found.in_place, home) for path in found.stores)
         loads |= found.loads
+        functions |= {(code, home)} if position == 0 else set()
         for name in {path[0] for path in found.loads}.union(_LOOKED_UP_BY_NAME.get(code.co_name, ())):
             pending += [(own, 0) for own in _definitions(kind, name)[:1]]
         for name in found.inherited:
@@ -83,7 +93,7 @@ def _reach(weak_kind: ref[type], method: str) -> Reach:
         for name, at in found.passed_to:
             if isinstance(helper := _enclosed(function).get(name, function.__globals__.get(name)), FunctionType):
                 pending.append((helper, at))
-    return Reach(frozenset(stores), frozenset(loads))
+    return Reach(frozenset(stores), frozenset(loads), frozenset(functions))
 
 
 def _definitions(kind: type, name: str) -> list[FunctionType]:

@@ -35,13 +35,14 @@ def wrap_in_subclasses(
     *,
     by_name: bool = False,
     mark: Callable[[Any], Any] = lambda wrapper: wrapper,
+    generators: bool = False,
 ) -> None:
     """Wrap the chosen methods of `base`, its subclasses and their mixins, until `patch` is undone.
 
-    A replacement gets its arguments as `forwarding_code` says, and `mark` decorates each wrapper. Generators and
-    coroutines are left alone: their bodies run after the call has returned.
+    A replacement gets its arguments as `forwarding_code` says, and `mark` decorates each wrapper. Coroutines are left
+    alone, since their bodies run after the call has returned, and so are generators unless they are asked for.
     """
-    hierarchy = _Hierarchy(base, choose, leave_out, lambda kind, link: mark(_wrapper(kind, link, by_name)))
+    hierarchy = _Hierarchy(base, choose, leave_out, lambda kind, link: mark(_wrapper(kind, link, by_name)), generators)
     own_hook = vars(base).get("__init_subclass__")
 
     def init_subclass(kind: type, /, **options: Any) -> None:
@@ -60,8 +61,18 @@ def wrap_in_subclasses(
         existing += type.__subclasses__(kind)
 
 
+def wrapper_of_classes(base: type, choose: Choice, mark: Callable[[Any], Any]) -> Callable[[type], None]:
+    """Return a function that wraps the chosen methods and generators of a class and its bases, for good."""
+    hierarchy = _Hierarchy(base, choose, (object,), lambda kind, link: mark(_wrapper(kind, link, False)), True)
+    _hierarchies[hierarchy.name] = hierarchy
+    return hierarchy.visit
+
+
 class _Hierarchy:
-    def __init__(self, base: type, choose: Choice, leave_out: Collection[type], wrap: Function) -> None:
+    def __init__(
+        self, base: type, choose: Choice, leave_out: Collection[type], wrap: Function, generators: bool
+    ) -> None:
+        self._left_alone = _RESUMABLE & ~CO_GENERATOR if generators else _RESUMABLE
         self.name, self.base = f"{base.__module__}.{base.__qualname__}", base
         self._choose, self._leave_out, self._wrap = choose, leave_out, wrap
         self._visited: dict[int, ref[type]] = {}
@@ -97,7 +108,7 @@ class _Hierarchy:
 
     def _wrap_methods(self, kind: type) -> None:
         for name, method in vars(kind).copy().items():
-            if type(method) is not FunctionType or method.__code__.co_flags & _RESUMABLE:
+            if type(method) is not FunctionType or method.__code__.co_flags & self._left_alone:
                 continue
             if _link_of(method) not in self._links and (link := self.link(kind, name, method)):
                 wrapper = self._wrap(kind, link)
@@ -155,3 +166,7 @@ def _link_of(function: Any) -> _Link | None:
     except ValueError:  # a pickler fills in cells last
         return None
     return link if isinstance(link, _Link) else None
+
+
+def is_wrapped(method: object) -> bool:
+    return _link_of(method) is not None

@@ -8,5 +8,6 @@ Read in this order:
     lock          the lock and its queue
     waits         the wait-for graph: lending, and deadlocks
     stalls        holders that wait for something which the graph cannot see
+    upgrades      a holder that finds that it needs more
     object_locks  a lock for any object
 """

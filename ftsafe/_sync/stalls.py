@@ -166,6 +166,22 @@ def _state_of(thread: int | None, seen: set[int], untimed: list[FrameType]) -> i
     return _PARKED
 
 
+def is_running(thread: int | None) -> bool:
+    """Say whether a thread is computing, rather than waiting or asleep."""
+    return thread not in graph.waits and _state_of(thread, set(), []) == _RUNNING
+
+
+def is_blocked_on_a_mutex(thread: int | None) -> bool:
+    """Say whether a thread is acquiring one of the program's own locks. Events and queues wait inside `threading`."""
+    if thread is None or thread in graph.waits or _is_on_a_processor(thread):
+        return False
+    if (frame := sys._current_frames().get(thread)) is None:
+        return False
+    if (home := frame.f_globals.get("__name__", "")) == "threading":
+        return frame.f_code.co_name == "__enter__"  # a Condition's
+    return not home.startswith("ftsafe._") and _call_in(frame)[0] in ("acquire", "__enter__")
+
+
 def _is_an_idle_event_loop(frame: FrameType) -> bool:
     names = frame.f_code.co_name, frame.f_back and frame.f_back.f_code.co_name
     return names == ("select", "_run_once") or names[0] == "get_events"  # asyncio's and trio's

@@ -1,11 +1,15 @@
 """Keep dynamo out of ftsafe's own frames, without importing it."""
 
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+CAN_SKIP_FRAMES = hasattr(torch._C._dynamo.eval_frame, "set_code_exec_strategy")  # from torch 2.7
+TRACES_SHADOWED_ATTRIBUTES = torch.__version__ >= "2.12"
+"""Earlier, dynamo recurses for ever in a property that keeps its value in `__dict__` under its own name."""
 
 
 def never_compiled(function: Function) -> Function:
@@ -20,7 +24,7 @@ def stays_eager(function: Function) -> Function:
 
 def _skipped(function: Function, callees: str) -> Function:
     frames = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):  # from torch 2.7
+    if CAN_SKIP_FRAMES:
         strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, getattr(frames._FrameAction, callees))
         frames.set_code_exec_strategy(function.__code__, strategy)
     return function
@@ -39,3 +43,8 @@ def unless_compiling(decorator: Callable[[Any], Callable[..., Any]]) -> Callable
         return call
 
     return decorate
+
+
+def is_made_by_dynamo(code: CodeType) -> bool:
+    """Say whether `code` runs a compiled graph, in place of the function that it is named after."""
+    return any(name.startswith("__compiled_fn") for name in code.co_names)

@@ -76,3 +76,27 @@ def diffusion_pipeline(unet: Any) -> Any:
 def draw(pipeline: Any, steps: int) -> Any:
     generator = torch.Generator().manual_seed(steps)
     return torch.from_numpy(pipeline(num_inference_steps=steps, generator=generator, output_type="np").images)
+
+
+def tiny_qwen_vl() -> Any:
+    from transformers import Qwen2VLConfig, Qwen2VLForConditionalGeneration
+
+    text = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
+    rope = {"rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]}, "initializer_range": 0.5}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2, "patch_size": 2}
+    tokens = {"image_token_id": 30, "vision_start_token_id": 29, "video_token_id": 28}
+    torch.manual_seed(0)
+    config = Qwen2VLConfig(text_config={**text, **heads, **rope}, vision_config=vision, **tokens)
+    return Qwen2VLForConditionalGeneration(config).eval()
+
+
+def describe(model: Any, patches: int) -> Any:
+    """Return the logits of what `tiny_qwen_vl` says about an image that is `patches` wide and high."""
+    import transformers
+
+    ids = torch.tensor([[3, 29, *[30] * (patches**2 // 4), 4]])
+    image = {"pixel_values": torch.ones(patches**2, 24), "image_grid_thw": torch.tensor([[1, patches, patches]])}
+    types = {} if transformers.__version__.startswith("4.") else {"mm_token_type_ids": (ids == 30).int()}
+    options = {"min_new_tokens": 3, "max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    return torch.cat(model.generate(ids, do_sample=False, **image, **types, **options).logits)

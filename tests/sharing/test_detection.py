@@ -47,6 +47,10 @@ class Storing(Base):
         self.kept = x
 
 
+def reasons(model):
+    return ftsafe.takes_turns(ftsafe.share(model))
+
+
 def module_with(body, base=Base, decorator=""):
     """The class has no source file, like one typed into a REPL."""
     namespace = {"Base": base, "torch": torch, "remember": remember, "counting": counting, "functools": functools}
@@ -84,10 +88,13 @@ def module_with(body, base=Base, decorator=""):
         "def inner():; self.kept = x;return inner()",
         "try:; x();finally:; self.kept = None",
         "with torch.no_grad():; self.kept = x",
+        "kept = self.total;kept *= 2",
+        "torch.mul(x, x, out=self.kept)",
+        "for layer, y in zip(self.layers, x):; layer.kept = y",
     ],
 )
 def test_every_way_of_storing_is_found(body):
-    [reason] = ftsafe.takes_turns(module_with(body))
+    [reason] = reasons(module_with(body))
     assert "kept" in reason
 
 
@@ -107,20 +114,20 @@ def test_every_way_of_storing_is_found(body):
     ],
 )
 def test_reading_is_not_storing(body):
-    assert ftsafe.takes_turns(module_with(body)) == []
+    assert reasons(module_with(body)) == []
 
 
 def test_decorators_and_base_classes_are_followed():
-    assert ftsafe.takes_turns(module_with("return x", decorator="@counting"))
-    assert ftsafe.takes_turns(module_with("self.kept = x", decorator="@torch.no_grad()"))
-    assert ftsafe.takes_turns(module_with("return super().forward(x)", base=Storing))
-    assert not ftsafe.takes_turns(module_with("return x", base=Storing))
+    assert reasons(module_with("return x", decorator="@counting"))
+    assert reasons(module_with("self.kept = x", decorator="@torch.no_grad()"))
+    assert reasons(module_with("return super().forward(x)", base=Storing))
+    assert not reasons(module_with("return x", base=Storing))
 
 
 def test_a_layer_added_later_counts():
     model = nn.Sequential(nn.LSTM(2, 2), nn.BatchNorm1d(2))
-    assert not ftsafe.takes_turns(model)
-    assert ftsafe.takes_turns(model.append(Storing())) == ["Storing stores kept in forward()"]
+    assert not reasons(model)
+    assert reasons(model.append(Storing())) == ["Storing stores kept in forward()"]
 
 
 @pytest.mark.parametrize(
@@ -165,8 +172,7 @@ def test_experts_take_turns_only_where_generate_switches_their_kernel(gated):
 def test_settings_and_options_decide(gated):
     plain, lora = tiny_llama(), tiny_lora()
     assert ftsafe.takes_turns(plain) == ftsafe.takes_turns(lora) == ftsafe.takes_turns(tiny_unet()) == []
-    assert "LlamaRotaryEmbedding" in ftsafe.takes_turns(rope_llama("dynamic"))[0]
-    assert "LlamaRotaryEmbedding" in ftsafe.takes_turns(rope_llama("longrope"))[0]
+    assert ftsafe.takes_turns(rope_llama("dynamic")) == ftsafe.takes_turns(rope_llama("longrope")) == []
     assert "num_hidden_layers" in ftsafe.takes_turns(plain, assistant_early_exit=1)[0]
     assert "LoraModel" in ftsafe.takes_turns(lora, adapter_names=["legal"])[0]
     assert "LoRA" in ftsafe.takes_turns(tiny_unet(), cross_attention_kwargs={"scale": 0.5})[0]
@@ -178,3 +184,8 @@ def test_settings_and_options_decide(gated):
 
 def test_a_diffusion_pipeline_takes_turns(gated):
     assert "DDPMPipeline stores" in ftsafe.takes_turns(diffusion_pipeline(tiny_unet()))[0]
+
+
+def test_reasons_that_nothing_enforces_come_with_a_warning():
+    with pytest.warns(ftsafe.FtsafeWarning, match=r"nothing makes them. Give it to ftsafe.share\(\)"):
+        assert ftsafe.takes_turns(Storing()) == ["Storing stores kept in forward()"]

@@ -15,11 +15,20 @@ from torch import nn
 
 import ftsafe
 from ftsafe._models import calls
+from ftsafe._torch.eager import TRACES_SHADOWED_ATTRIBUTES
 from ftsafe.stress.models import llama_config, tiny_llama, tiny_unet, token_ids
-from ftsafe.stress.scenarios._sharing import diffusion_pipeline, draw, rope_llama, tiny_lora, word_tokenizer
-from support import LIMIT, elsewhere
+from ftsafe.stress.scenarios._sharing import (
+    describe,
+    diffusion_pipeline,
+    draw,
+    rope_llama,
+    tiny_lora,
+    tiny_qwen_vl,
+    word_tokenizer,
+)
+from support import LIMIT, NO_STALLS, elsewhere
 
-pytestmark = [pytest.mark.every_stack, pytest.mark.usefixtures("gated")]
+pytestmark = [pytest.mark.every_stack, pytest.mark.usefixtures("gated"), NO_STALLS]
 IDS = token_ids(0)
 CPU = torch.device("cpu")
 WRITING = {"input_ids": IDS, "debug_io": True}
@@ -51,23 +60,24 @@ def test_a_writer_keeps_out_inner_outer_and_config_sharing_models_only(parked, q
 
 
 def test_stateful_models_that_share_only_a_config_run_together(parked):
-    model = rope_llama("dynamic")
+    model, long = rope_llama("dynamic"), token_ids(0, 40)
     other = transformers.LlamaForCausalLM(model.config)
-    with parked(model.lm_head, lambda: model(IDS)):
-        assert elsewhere(other, IDS)
+    with parked(model.lm_head, lambda: model(long)):
+        assert elsewhere(other, long)
 
 
 @pytest.fixture
 def walks(monkeypatch):
     """The options of each call that has its access set worked out. The clock stands still."""
-    walked, walk = [], calls.access_of_call
+    walked, walk = [], calls.tree_of_call
     monkeypatch.setattr(calls, "monotonic", lambda: 0)
-    monkeypatch.setattr(calls, "access_of_call", lambda *call: walked.append(call[2]) or walk(*call))
+    monkeypatch.setattr(calls, "tree_of_call", lambda *call: walked.append(call[1]) or walk(*call))
     return walked
 
 
 def test_like_calls_that_overlap_share_an_access_set_and_a_writing_one_does_not(parked, queued, walks):
     model = tiny_llama()
+    model(IDS), model(IDS)
     with parked(model.lm_head, lambda: model(input_ids=IDS, debug_io=None)):
         model(input_ids=IDS + 1, debug_io=None)
         walks.clear()
@@ -80,15 +90,15 @@ def test_like_calls_that_overlap_share_an_access_set_and_a_writing_one_does_not(
 @pytest.mark.parametrize("after", ["its lifetime", "an exclusive block"])
 def test_a_shared_access_set_is_dropped_after(after, parked, queued, walks, monkeypatch):
     model = tiny_llama()
-    with parked(model.lm_head, lambda: model(IDS)):
-        model(IDS)
-        model.model.rotary_emb.rope_type = "dynamic"
+    with parked(model.lm_head, lambda: generate(model)):
+        generate(model), calls.call_locked(model, "generate", lambda _: 1, (), {})
+        model.generation_config.assistant_early_exit = 1  # which no barrier sees
         if after == "its lifetime":
             monkeypatch.setattr(calls, "monotonic", lambda: calls.ACCESS_SET_LIFETIME)
         else:
             with ftsafe.exclusive(tiny_llama()):
                 pass
-        writer = queued(lambda: calls.call_locked(model, "forward", lambda _: 1, (), {}))
+        writer = queued(lambda: calls.call_locked(model, "generate", lambda _: 1, (), {}))
     assert writer.result(LIMIT)
 
 
@@ -228,3 +238,68 @@ def test_signatures_are_upstreams():
     assert "input_ids" in inspect.signature(tiny_lora().forward).parameters
     assert "generation_config" in inspect.signature(tiny_llama().generate).parameters
     assert "num_inference_steps" in inspect.signature(diffusion_pipeline(tiny_unet()).__call__).parameters
+
+
+def test_a_generation_config_counts_by_position_too(parked, queued):
+    model = tiny_llama()
+    config = transformers.GenerationConfig(assistant_early_exit=1, max_new_tokens=2)
+    with parked(model.lm_head, lambda: model(IDS)):
+        waiting = queued(lambda: model.generate(IDS, config))
+    assert waiting.result(LIMIT).shape[1] == IDS.shape[1] + 2
+
+
+@pytest.mark.parametrize("kind", ["longrope", "dynamic"])
+def test_rope_runs_in_parallel_within_its_context_and_stops_beyond_it(parked, queued, kind):
+    model, long = rope_llama(kind), token_ids(0, 40)
+    short_alone, long_alone = model(IDS).logits, rope_llama(kind)(long).logits
+    with parked(model.lm_head, lambda: model(IDS)):
+        assert torch.equal(elsewhere(model, IDS).logits, short_alone)
+        waiting = queued(lambda: model(long))
+    assert torch.equal(waiting.result(LIMIT).logits, long_alone)
+
+
+def test_nllb_and_swin_run_in_parallel(parked):
+    sizes = {
+        f"{side}_{size}": 2 for side in ("encoder", "decoder") for size in ("layers", "ffn_dim", "attention_heads")
+    }
+    nllb = transformers.M2M100Model(transformers.M2M100Config(vocab_size=200, d_model=8, **sizes)).eval()
+    swin = transformers.SwinModel(transformers.SwinConfig(image_size=56, embed_dim=4, depths=[2, 2], num_heads=[1, 1]))
+    image = torch.ones(1, 3, 56, 56)
+    for model, layer, call in [
+        (nllb, nllb.decoder.layer_norm, lambda: nllb(IDS, decoder_input_ids=IDS)[0]),
+        (swin.eval(), swin.layernorm, lambda: swin(image)[0]),
+    ]:
+        assert ftsafe.takes_turns(model) == []
+        want = call()
+        with parked(layer, call):
+            assert torch.equal(elsewhere(call), want)
+
+
+@pytest.mark.skipif(not TRACES_SHADOWED_ATTRIBUTES, reason="with this torch it takes turns")
+def test_qwen_vl_generates_in_parallel_and_leaves_its_offsets_as_on_stock(parked):
+    model = tiny_qwen_vl()
+    want, other = describe(model, 4), describe(model, 8)
+    assert ftsafe.takes_turns(model) == []
+    with parked(model.lm_head, lambda: describe(model, 4)) as first:
+        assert torch.equal(elsewhere(describe, model, 8), other)
+    assert torch.equal(first.result(), want)
+    assert model.model.rope_deltas is vars(model.model)["rope_deltas"] is not None
+    model.model.rope_deltas = None
+    assert copy.deepcopy(model).model.rope_deltas is None and not hasattr(tiny_llama(), "rope_deltas")
+
+
+def test_compiled_code_can_keep_the_offsets_too():
+    class Offsetting(transformers.LlamaPreTrainedModel):
+        def forward(self, x):
+            self.rope_deltas = x + (1 if self.rope_deltas is None else self.rope_deltas)
+            return self.rope_deltas * 2
+
+    model = Offsetting(llama_config())
+    model.rope_deltas = None
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert [compiled(torch.ones(1)) for _ in range(3)] == [4, 6, 8] and model.rope_deltas == 4
+    assert "Offsetting stores rope_deltas in forward()" in ftsafe.takes_turns(model)
+    model.rope_deltas = None
+    assert compiled(torch.ones(1)) == 4
+    ask = torch.compile(lambda x, other: x + getattr(other, "rope_deltas", 5), fullgraph=True, backend="eager")
+    assert ask(torch.ones(1), tiny_llama()) == 6

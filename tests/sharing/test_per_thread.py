@@ -63,13 +63,13 @@ def test_replicas_run_together_where_the_original_takes_turns(gated, parked, bui
         assert torch.equal(elsewhere(lambda: mine(model)(IDS, **options).logits), want)
 
 
-def test_pipelines_get_their_own_scheduler_and_model_but_share_the_tokenizer(gated, parked):
+def test_pipelines_get_their_own_scheduler_model_and_tokenizer(gated, parked):
     images = diffusion_pipeline(tiny_unet())
     want, replica = draw(images, 2), mine(images)
     with parked(replica.unet.conv_in, lambda: draw(replica, 3)):
         assert torch.equal(elsewhere(lambda: draw(mine(images), 2)), want)
     text = transformers.pipeline("feature-extraction", tiny_llama().model, tokenizer=word_tokenizer(), device="cpu")
-    assert mine(text).tokenizer is text.tokenizer and mine(text).model is not text.model
+    assert mine(text).tokenizer is not text.tokenizer and mine(text).model is not text.model
     assert mine(text)(WORDS) == text(WORDS)
 
 
@@ -175,3 +175,50 @@ class Rescaling(nn.Linear):
 def test_what_cannot_be_replicated_is_refused_with_the_reason(build, reason):
     with pytest.raises(TypeError, match=reason):
         mine(build())
+
+
+class Tracker:
+    def __init__(self):
+        self.layer, self.seen = nn.Linear(2, 2), []
+
+    def step(self, value):
+        self.seen.append(value)
+        return list(self.seen)
+
+
+def test_a_plain_object_keeps_its_own_state_on_each_thread_and_is_renewed_by_exclusive():
+    tracker = ftsafe.share(Tracker())
+    assert [mine(tracker).step(1), elsewhere(lambda: mine(tracker).step(2)), mine(tracker).step(3)] == [
+        [1],
+        [2],
+        [1, 3],
+    ]
+    assert tracker.seen == [] and mine(tracker).layer.weight.data_ptr() == tracker.layer.weight.data_ptr()
+    with ftsafe.exclusive(tracker):
+        tracker.seen = [0]
+    assert mine(tracker).step(4) == [0, 4]
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.last = nn.Linear(2, 2), torch.zeros(2, 2)
+
+    def forward(self, values):
+        self.last = self.layer(values + self.last)
+        return self.last
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("hold", [lambda scripted: scripted, nn.Sequential], ids=["alone", "as a layer"])
+@torch.no_grad()
+def test_torchscript_takes_turns_if_it_stores_and_is_replicated_over_the_same_weights(hold):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    assert ftsafe.takes_turns(ftsafe.share(hold(torch.jit.script(nn.Linear(2, 2))))) == []
+    model = ftsafe.share(hold(torch.jit.script(Recurrent())))
+    assert ftsafe.takes_turns(model) == ["TorchScript code stores last"]
+    first, second = mine(model)(ONES), mine(model)(ONES)
+    assert torch.equal(elsewhere(lambda: mine(model)(ONES)), first) and not torch.equal(first, second)
+    assert torch.equal(model(ONES), first)
+    assert next(mine(model).parameters()).data_ptr() == next(model.parameters()).data_ptr()

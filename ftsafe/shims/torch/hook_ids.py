@@ -3,7 +3,7 @@
 from types import ModuleType
 
 from ftsafe._patching.patch import Patch, expect
-from ftsafe.shims.torch._hook_lock import with_hook_lock
+from ftsafe._torch.hook_lock import with_hook_lock
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:

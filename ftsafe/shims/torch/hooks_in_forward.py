@@ -14,7 +14,7 @@ from ftsafe._patching.redirect import unredirected
 from ftsafe._patching.source import SourceUnusable, compile_like, verified_tree
 from ftsafe._torch import names
 from ftsafe._torch.eager import never_compiled
-from ftsafe.shims.torch._hook_lock import hook_lock, with_hook_lock
+from ftsafe._torch.hook_lock import hook_lock, with_hook_lock
 
 _KINDS = ("forward_hook", "forward_pre_hook", "backward_hook", "full_backward_hook", "full_backward_pre_hook")
 _SNAPSHOT = "_ftsafe_snapshot"

@@ -88,6 +88,12 @@ SHIMS: tuple[Shim, ...] = (
         "A call that writes to the model or its config, as dynamic RoPE does, changes other threads' results.",
     ),
     Shim(
+        "transformers.paged_attention",
+        ("transformers.generation.continuous_batching.continuous_api",),
+        "A continuous-batching manager switches the model to paged attention, and other threads' forwards fail.",
+        releases={"transformers.generation.continuous_batching.continuous_api": "4.57-"},
+    ),
+    Shim(
         "transformers.shared_pipeline",
         ("transformers.pipelines.base",),
         "A pipeline that keeps a request's values on itself answers with another request's.",
