@@ -17,6 +17,10 @@ def activate() -> None:
     if _activated:  # `site` reads a virtual environment's .pth files twice
         return
     _activated = True
+    if spool := os.environ.get("FTSAFE_RACES_TO"):  # set by `ftsafe run --detect`
+        from ftsafe.diagnose.detector.session import report_to
+
+        report_to(spool)
     value = os.environ.get("FTSAFE_AUTO", "")
     if value.strip().lower() in _OFF:
         return

@@ -77,3 +77,22 @@ def run_program(source, **options):
     done = run_python("-c", textwrap.dedent(source), **options)
     assert done.returncode == 0, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done.stdout.strip()
+
+
+def unordered(*jobs):
+    """Run each job on a thread of its own, one after another, by a means that the race detector does not follow."""
+    turns = [os.pipe() for _ in range(len(jobs) + 1)]
+
+    def in_turn(number):
+        os.read(turns[number][0], 1)
+        try:
+            return jobs[number]()
+        finally:
+            os.write(turns[number + 1][1], b".")
+
+    futures = [spawn(in_turn, number) for number in range(len(jobs))]
+    os.write(turns[0][1], b".")
+    results = [future.result(LIMIT) for future in futures]
+    for end in (end for turn in turns for end in turn):
+        os.close(end)
+    return results

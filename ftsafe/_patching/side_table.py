@@ -18,12 +18,12 @@ class SideTable(Generic[Value]):
 
     def __getitem__(self, owner: object) -> Value:
         """Return the owner's value, making it on first use. Threads that race all get the same one."""
-        key = id(owner)
-        entry = self._entries.get(key)
-        if entry is None:
-            forget = self._entries.pop
-            entry = self._entries.setdefault(key, (self._make(), ref(owner, lambda _: forget(key, None))))
-        return entry[0]
+        entry = self._entries.get(id(owner))
+        return self.setdefault(owner, self._make()) if entry is None else entry[0]
+
+    def setdefault(self, owner: object, value: Value) -> Value:
+        key, forget = id(owner), self._entries.pop
+        return self._entries.setdefault(key, (value, ref(owner, lambda _: forget(key, None))))[0]
 
     def get(self, owner: object) -> Value | None:
         entry = self._entries.get(id(owner))

@@ -9,11 +9,11 @@ from importlib import import_module
 from ftsafe import __version__
 
 COMMANDS = {
-    "run": "run a script or module with the shims on and the GIL off",
+    "run": "run a script or module with the shims on and the GIL off; --detect finds its races",
     "stress": "show each race on the stock libraries, and its fix",
     "doctor": "check this interpreter and its libraries",
     "shims": "list the shims and their state",
-    "audit": "read source for changes to process-wide state",
+    "audit": "read source for changes to shared state",
 }
 
 

@@ -1,4 +1,4 @@
-"""`ftsafe audit`: read source for changes to process-wide state."""
+"""`ftsafe audit`: read source for changes to shared state."""
 
 import argparse
 import json
@@ -9,6 +9,7 @@ from ftsafe.cli import UsageError
 from ftsafe.diagnose.audit.scan import Audit, Finding, audit
 
 FORMAT = 1
+SET_THEN_CALL = "pass it as an argument, or use ftsafe.per_thread, or put both steps inside ftsafe.exclusive"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +45,8 @@ def execute(arguments: argparse.Namespace) -> int:
 def _describe(finding: Finding) -> str:
     targets = ", ".join(finding.targets[:4]) + (", ..." if len(finding.targets) > 4 else "")
     line = f"{finding.file}:{finding.line}: {finding.kind} in {finding.function}: {targets}"
+    if finding.kind == "set-then-call" and not finding.reason:
+        return f"{line}\n    {SET_THEN_CALL}"
     if finding.shim:
         return f"{line}\n    covered by {finding.shim}"
     return f"{line}\n    no shim: {finding.reason}" if finding.reason else line

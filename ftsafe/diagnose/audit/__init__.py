@@ -1,1 +1,1 @@
-"""Reads source, without running it, for the three patterns behind most races in these libraries."""
+"""Reads source, without running it, for the patterns behind most races in these libraries and their users."""

@@ -29,6 +29,10 @@ def explanation_of(file: str, function: str, targets: tuple[str, ...]) -> Explan
     return exact.get(place) or next(matching, Explanation())
 
 
+def has_records(file: str) -> bool:
+    return any(places_in(file.partition("/")[0]))
+
+
 @cache
 def places_in(library: str) -> tuple[dict[str, Explanation], list[tuple[re.Pattern[str], Explanation]]]:
     path = KNOWN / f"{library}.toml"

@@ -1,13 +1,14 @@
-"""The three patterns, recognised in one file's syntax tree. A finding is a place to look, not a proven race."""
+"""The patterns, recognised in one file's syntax tree. A finding is a place to look, not a proven race."""
 
 import ast
 import re
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from ftsafe.diagnose.audit.handlers import set_then_call
 from ftsafe.diagnose.audit.writes import Body, Function, Names, Write
 
-Kind = Literal["global-swap", "environment-write", "per-call-state"]
+Kind = Literal["global-swap", "environment-write", "per-call-state", "set-then-call"]
 
 _CALLED_PER_REQUEST = re.compile(
     r"(?!(re)?set_|save_)\w*forward|__call__|_?generate|_?(batch_)?(en|de)code(_plus)?|_?(pre|post)process|_?(tokenize|predict|infer)"
@@ -23,11 +24,13 @@ class Match(NamedTuple):
     targets: tuple[str, ...]
 
 
-def matches_in(tree: ast.Module, mentions_environment: bool) -> list[Match]:
+def matches_in(tree: ast.Module, mentions_environment: bool, is_application: bool) -> list[Match]:
     """Return at most one match of each kind for each function."""
     module = Body(tree, Names(), mentions_environment)
     at_import = [write for write in module.writes() if write.owner == "environment"]
     found = [*_match("environment-write", "<module>", at_import)]
+    if is_application:
+        found += (Match(line, "set-then-call", name, targets) for line, name, targets in set_then_call(tree))
     return sorted([*found, *_in_definitions(module.definitions, module.names, "", mentions_environment)])
 
 

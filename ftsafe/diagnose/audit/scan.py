@@ -12,7 +12,8 @@ from importlib.util import find_spec
 from multiprocessing import get_context
 from pathlib import Path
 
-from ftsafe.diagnose.audit.ledger import explanation_of
+from ftsafe.diagnose.accepting import is_accepted_in_source
+from ftsafe.diagnose.audit.ledger import Explanation, explanation_of, has_records
 from ftsafe.diagnose.audit.patterns import Kind, Match, matches_in
 
 _FILES_PER_PROCESS = 150
@@ -56,8 +57,15 @@ def audit(*targets: str) -> Audit:
         else:
             result.files += 1
             for match in found:
-                result.findings.append(Finding(str(path), *match, *explanation_of(name, match.function, match.targets)))
+                result.findings.append(Finding(str(path), *match, *_explanation(path, name, match)))
     return result
+
+
+def _explanation(path: Path, name: str, match: Match) -> Explanation:
+    known = explanation_of(name, match.function, match.targets)
+    if known.reason is None and is_accepted_in_source(path.read_bytes().splitlines()[match.line - 1].decode("latin-1")):
+        return Explanation(reason="accepted by a comment")
+    return known
 
 
 def locate(target: str) -> list[Path]:
@@ -123,7 +131,8 @@ def _read(path: Path) -> list[Match] | str:
         source = path.read_bytes()
         with warnings.catch_warnings(action="ignore"):  # such as for an invalid escape in someone else's string
             tree = ast.parse(source, str(path))
-        return matches_in(tree, any(word in source for word in (b"environ", b"putenv", b"unsetenv")))
+        mentions_environment = any(word in source for word in (b"environ", b"putenv", b"unsetenv"))
+        return matches_in(tree, mentions_environment, is_application=not has_records(_import_path(path)))
     except OSError as error:
         return f"cannot be read: {error.strerror}"
     except SyntaxError as error:

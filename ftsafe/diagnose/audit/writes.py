@@ -53,7 +53,7 @@ def statements(
 ) -> Iterator[tuple[ast.stmt, bool, bool]]:
     """Yield (statement, is in a `finally`, is under a lock), in source order, without entering definitions."""
     if isinstance(node, ast.With):
-        is_locked = is_locked or any(_is_lock(item.context_expr) for item in node.items)
+        is_locked = is_locked or any(is_lock(item.context_expr) for item in node.items)
     for block in _BLOCKS:
         for child in getattr(node, block, ()):
             is_final = is_cleanup or block == "finalbody"
@@ -97,7 +97,7 @@ class Body:
         """Yield what was assigned to the variable `value`."""
         for statement, _, _ in self._statements:
             if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value is not None:
-                for target, source in _assignments(statement):
+                for target, source in assignments(statement):
                     if isinstance(value, ast.Name) and getattr(target, "id", None) == value.id and source is not None:
                         yield source
 
@@ -118,7 +118,7 @@ class Body:
             names.declared_global.update(statement.names)
         for handler in getattr(statement, "handlers", ()):
             self._bind_name(handler.name or "")
-        for target, value in _assignments(statement):
+        for target, value in assignments(statement):
             if isinstance(target, ast.Name) and not _is_module(value):
                 self._bind_name(target.id)
                 if isinstance(value, ast.Call) and self._makes_thread_local(value.func):
@@ -131,13 +131,13 @@ class Body:
             self.names.locals.add(name)
 
     def _makes_thread_local(self, node: ast.expr) -> bool:
-        return _last_name(node) in ("local", "ContextVar", *self.names.thread_locals)
+        return last_name(node) in ("local", "ContextVar", *self.names.thread_locals)
 
     def _is_environment(self, node: ast.expr) -> bool:
         return isinstance(node, ast.Name | ast.Attribute) and self.names.spelled_out(node).startswith("os.environ")
 
     def _writes_of(self, statement: ast.stmt) -> Iterator[tuple[str, Owner, ast.expr | None, bool]]:
-        for target, value in _assignments(statement):
+        for target, value in assignments(statement):
             whole = target.value if isinstance(target, ast.Subscript) else target
             if self._mentions_environment and not isinstance(target, ast.Name) and self._is_environment(whole):
                 yield self.names.spelled_out(target), "environment", value, False
@@ -154,7 +154,7 @@ class Body:
             yield from (node for node in nested if isinstance(node, ast.Call))
 
     def _writes_of_call(self, call: ast.Call, is_entered: bool) -> Iterator[tuple[str, Owner, ast.expr | None, bool]]:
-        last = _last_name(call.func)
+        last = last_name(call.func)
         arguments = call.args
         if self._mentions_environment and isinstance(call.func, ast.Name | ast.Attribute):
             name = self.names.spelled_out(call.func)
@@ -203,7 +203,7 @@ class Body:
         return "global"
 
 
-def _assignments(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr | None]]:
+def assignments(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr | None]]:
     if isinstance(statement, ast.Assign | ast.Delete):
         for target in statement.targets:
             yield from _unpacked(target, getattr(statement, "value", None))
@@ -225,11 +225,11 @@ def _unpacked(target: ast.expr, value: ast.expr | None) -> Iterator[tuple[ast.ex
         yield from _unpacked(each, values[position] if values else None)
 
 
-def _is_lock(node: ast.expr) -> bool:
-    return bool(re.search(r"(?<![bc])lock|mutex", _last_name(node).lower()))
+def is_lock(node: ast.expr) -> bool:
+    return bool(re.search(r"(?<![bc])lock|mutex", last_name(node).lower()))
 
 
-def _last_name(node: ast.expr) -> str:
+def last_name(node: ast.expr) -> str:
     return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
 
 
@@ -237,4 +237,4 @@ def _is_module(node: ast.expr | None) -> bool:
     """Recognise `sys.modules[name]` and `import_module(name)`."""
     if isinstance(node, ast.Subscript):
         return isinstance(node.value, ast.Attribute) and ast.unparse(node.value) == "sys.modules"
-    return isinstance(node, ast.Call) and _last_name(node.func) in ("import_module", "__import__")
+    return isinstance(node, ast.Call) and last_name(node.func) in ("import_module", "__import__")

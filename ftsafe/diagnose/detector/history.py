@@ -1,0 +1,265 @@
+"""The accesses to one thing, and which of them race.
+
+A thing keeps each slot's last read, and the last change of each attribute. Three kinds of program that work are told
+from races here:
+
+- A store of the value that is there already changes nothing, and whoever makes it has no quarrel with the last change.
+- An object that a request has found without being ordered after its birth came through a global or a cache. What its
+  maker stored up to then was set-up.
+- Two jobs that a pool happened to give to one worker race only over what any worker would have reached.
+
+An access is recorded before it is compared, so of two that come at once, one sees the other.
+"""
+
+import threading
+from collections.abc import Callable, Iterable
+from enum import Enum
+from types import FrameType, ModuleType, NoneType
+from typing import Any, NamedTuple
+
+from ftsafe._patching.side_table import SideTable
+from ftsafe._process.fork import after_fork
+from ftsafe._sync import request
+from ftsafe._sync.lock import Claim
+from ftsafe._torch import watched
+from ftsafe.diagnose.detector import clocks
+from ftsafe.diagnose.detector.clocks import Actor, Channel, Place
+from ftsafe.diagnose.detector.origins import is_importing, origin_of, outward, places, places_elsewhere
+
+UNKNOWN: Any = object()
+"""A value that equals no other."""
+ANY = ""
+"""In place of an attribute's name: a call, which reads whatever `Change.reaches_calls`."""
+_MOST_SEEN = 20_000
+_MOST_SEARCHED = 5_000
+
+
+class Access(NamedTuple):
+    slot: int
+    time: int
+    thread: str
+    line: object
+    is_job: bool
+    stack: tuple[Place, ...]
+    locks: tuple[object, ...]
+    """Those of ftsafe's that it holds."""
+
+
+class Change(NamedTuple):
+    """What a write does, in a report's words and for the rules."""
+
+    kind: str
+    state: str
+    through: str
+    remedy: str
+    reaches_calls: bool = True
+    meets_reads: bool = True
+    meets_writes: bool = True
+
+
+class Conflict(NamedTuple):
+    change: Change
+    write: Access
+    other: Access
+    is_other_a_write: bool
+
+
+class _Version(NamedTuple):
+    value: object
+    change: Change
+    write: Access
+    agreed: dict[int, int]
+    """When each slot first stored this value."""
+
+
+class Record:
+    def __init__(self) -> None:
+        self.birth: tuple[int, int] | None = None
+        self.is_published = False
+        self.confined_to: object = None
+        self.reads: dict[str, dict[int, Access]] = {}
+        self.versions: dict[str, _Version] = {}
+
+
+class _State:
+    def __init__(self) -> None:
+        self.records = SideTable(Record)
+        self.stamp = object()
+        """Replaced at each recorded change, after which every read has to be looked at again."""
+
+
+state = _State()
+on_conflict: list[Callable[[Conflict], object]] = []
+explicit_blocks = SideTable(Channel)
+"""By lock: what `exclusive`, `shared` and `device_lock` pass on."""
+
+
+@after_fork
+def forget() -> None:
+    """In a forked child, whatever other threads did is over."""
+    state.records, state.stamp = SideTable(Record), object()
+
+
+def born(owner: object) -> None:
+    actor, record = clocks.current(), state.records[owner]
+    if record.birth is None:
+        record.birth, actor.seen = (actor.slot, actor.clock[actor.slot]), {}  # it may have a dead object's id
+
+
+def is_being_set_up(owner: object) -> bool:
+    """Say whether anyone who comes after the owner's birth also comes after this moment."""
+    actor, record = clocks.current(), state.records.get(owner)
+    return record is not None and not record.is_published and record.birth == (actor.slot, actor.clock[actor.slot])
+
+
+def has_changed(owner: object, name: str) -> bool:
+    return name in state.records[owner].versions
+
+
+def is_new_read(key: object) -> bool:
+    """Say whether a read that `key` stands for could show anything that this actor's last such read did not."""
+    seen, stamp = clocks.current().seen, state.stamp
+    if seen.get(key) is stamp:
+        return False
+    if len(seen) > _MOST_SEEN:
+        seen.clear()
+    seen[key] = stamp
+    return True
+
+
+def read(frame: FrameType, things: Iterable[tuple[object, str]]) -> None:
+    if not clocks.line().is_watched:
+        return
+    actor = clocks.current()
+    access = _access(actor, frame, is_write=False)
+    for owner, name in things:
+        record = _touched(owner, actor)
+        record.reads.setdefault(name, {})[actor.slot] = access
+        if not record.versions:
+            continue
+        for version in record.versions.copy().values() if name == ANY else filter(None, [record.versions.get(name)]):
+            change = version.change
+            is_read = change.meets_reads and (name != ANY or change.reaches_calls)
+            if is_read and not _agrees(actor, version) and _race(owner, frame, actor, access, version.write):
+                _found(Conflict(change, version.write, access, False))
+
+
+def write(frame: FrameType, owner: object, name: str, change: Change, new: Any = UNKNOWN, old: Any = UNKNOWN) -> None:
+    if not clocks.line().is_watched:
+        return
+    actor = clocks.current()
+    record, value = _touched(owner, actor), _comparable(new)
+    last = record.versions.get(name)
+    if is_same(new, old) or (last is not None and value is not UNKNOWN and value == last.value):
+        if last is not None:
+            last.agreed.setdefault(actor.slot, actor.clock[actor.slot])
+        return
+    if is_importing(frame):
+        return
+    access = _access(actor, frame, is_write=True)
+    record.versions[name] = _Version(value, change, access, {access.slot: access.time})
+    state.stamp = object()
+    for kind in (name, ANY)[: 1 + change.reaches_calls] if change.meets_reads else ():
+        for earlier in record.reads.get(kind, {}).copy().values():
+            if _race(owner, frame, actor, access, earlier):
+                return _found(Conflict(change, access, earlier, False))
+    if last and change.meets_writes and last.change.meets_writes and _race(owner, frame, actor, access, last.write):
+        _found(Conflict(change, access, last.write, True))
+    return None
+
+
+def is_same(new: object, old: object) -> bool:
+    if new is UNKNOWN or old is UNKNOWN:
+        return False
+    return new is old or ((value := _comparable(new)) is not UNKNOWN and value == _comparable(old))
+
+
+def _comparable(value: Any, depth: int = 3) -> object:
+    """Return a copy that keeps nothing alive, and whose `==` runs none of the program's code."""
+    kind = type(value)
+    if kind in (bool, int, float, str, bytes, NoneType) or issubclass(kind, Enum) or watched.is_constant(value):
+        return value
+    if kind in (list, tuple, dict) and depth and len(value) < 100:
+        parts = tuple(_comparable(part, depth - 1) for part in list(value.items() if kind is dict else value))
+        return UNKNOWN if any(part is UNKNOWN for part in parts) else parts
+    return UNKNOWN
+
+
+def open_claims() -> list[Claim]:
+    return [block for block in request.blocks.get() if block.is_open and isinstance(block, Claim)]
+
+
+def _access(actor: Actor, frame: FrameType, *, is_write: bool) -> Access:
+    claims = open_claims()
+    for claim in claims:
+        if claim.is_explicit:  # `async with` is granted after `acquire` has returned
+            actor.acquire(explicit_blocks[claim.lock])
+    locks = tuple(claim.lock for claim in claims if not (is_write and claim.mode.is_read))
+    stack = places(frame) or actor.started_at or places_elsewhere(frame)
+    return Access(actor.slot, actor.clock[actor.slot], actor.thread, clocks.line().key, actor.is_job, stack, locks)
+
+
+def _touched(owner: object, actor: Actor) -> Record:
+    record = state.records[owner]
+    if record.birth is not None and not record.is_published and not actor.knows(*record.birth):
+        record.versions, record.is_published = {}, True
+    return record
+
+
+def _agrees(actor: Actor, version: _Version) -> bool:
+    return any(actor.knows(slot, time) for slot, time in version.agreed.copy().items())
+
+
+def _race(owner: object, frame: FrameType, actor: Actor, now: Access, earlier: Access) -> bool:
+    if actor.knows(earlier.slot, earlier.time) or any(lock in earlier.locks for lock in now.locks):
+        return False
+    if now.line is not earlier.line:
+        return True
+    record = state.records[owner]
+    if not (now.is_job and earlier.is_job) or record.confined_to is now.line:
+        return False
+    if isinstance(owner, type | ModuleType) or _any_worker_reaches(owner, frame):
+        return True
+    record.confined_to = now.line
+    return False
+
+
+def _any_worker_reaches(owner: object, frame: FrameType) -> bool:
+    """Say whether the job gets `owner` from a global or an argument, by attributes alone.
+
+    What it takes from a `threading.local`, a container or a function may be the worker's own.
+    """
+    frames = [each for each in outward(frame) if origin_of(each) == "user"]
+    pending = [each.f_globals.get(name) for each in frames for name in each.f_code.co_names]
+    names = {name for each in frames for name in each.f_code.co_names}
+    for job in frames[-1:]:
+        code = job.f_code
+        given = *code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars
+        pending += map(job.f_locals.get, given)
+    seen: set[int] = set()
+    for each in pending:
+        if each is owner:
+            return True
+        if id(each) in seen or len(seen) > _MOST_SEARCHED or issubclass(type(each), threading.local):
+            continue
+        seen.add(id(each))
+        inside = attributes_of(each)
+        if issubclass(type(each), ModuleType | type):
+            pending += map(inside.get, names)
+        else:  # Starlette keeps an app's state in a dict of its own
+            tables = [inside, *(inside.get(name) for name in (watched.CHILDREN, "_state"))]
+            pending += [value for table in tables if isinstance(table, dict) for value in list(table.values())]
+    return False
+
+
+def attributes_of(owner: object) -> Any:
+    """`vars`, which runs none of the owner's code and is empty where there are none."""
+    try:
+        return vars(owner) if issubclass(type(owner), type) else object.__getattribute__(owner, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def _found(conflict: Conflict) -> None:
+    for listener in on_conflict:
+        listener(conflict)

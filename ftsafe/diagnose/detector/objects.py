@@ -1,0 +1,288 @@
+"""Stores on models, configs, tokenizers, processors, pipelines and schedulers, and calls of them.
+
+A call of a library's class reads the whole object as it starts, and its layers do the same for themselves. The user's
+own classes may take a lock inside a call, so there each attribute is read where the code reads it.
+"""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import FrameType, FunctionType, ModuleType
+from typing import Any, Literal
+
+from ftsafe._patching.patch import Patch, names_in
+from ftsafe._patching.side_table import SideTable
+from ftsafe._sync.object_locks import objects as object_lock
+from ftsafe._torch import watched
+from ftsafe.diagnose.detector import history, remedies
+from ftsafe.diagnose.detector.events import Plan, add_start, at_return, at_start, planner, plans
+from ftsafe.diagnose.detector.history import ANY, UNKNOWN, Change, attributes_of
+from ftsafe.diagnose.detector.origins import Origin, Route, is_library_class, origin_of, outward
+from ftsafe.diagnose.detector.sites import Site, attribute, resolve
+
+Kind = Literal["module", "config", "generation config", "tokenizer", "processor", "pipeline", "scheduler", ""]
+
+SETTINGS = ModuleType("torch's settings")
+"""Stands for what is process-wide, and read by every call of a module."""
+
+_BASES: dict[str, dict[str, Kind]] = {
+    watched.MODULES: {"Module": "module"},
+    "transformers.configuration_utils": {"PreTrainedConfig": "config", "PretrainedConfig": "config"},
+    "transformers.generation.configuration_utils": {"GenerationConfig": "generation config"},
+    "transformers.tokenization_utils_base": {"PreTrainedTokenizerBase": "tokenizer"},
+    "transformers.feature_extraction_utils": {"FeatureExtractionMixin": "processor"},
+    "transformers.image_processing_base": {"ImageProcessingMixin": "processor"},
+    "transformers.processing_utils": {"ProcessorMixin": "processor"},
+    "transformers.pipelines.base": {"Pipeline": "pipeline"},
+    "diffusers.pipelines.pipeline_utils": {"DiffusionPipeline": "pipeline"},
+    "diffusers.schedulers.scheduling_utils": {"SchedulerMixin": "scheduler"},
+    "peft.config": {"PeftConfigMixin": "config"},
+}
+_DECODERS = {"decode", "batch_decode"}
+_ENTRIES = {"forward", "__call__", "generate", "encode", "step", "scale_model_input", "preprocess", *_DECODERS}
+_ENTRIES |= {"tokenize", "pad", "apply_chat_template", "encode_plus", "batch_encode_plus", "predict"}
+_READ_BY_DECODERS = ("clean_up_tokenization_spaces", "vocabulary")
+_STORERS = ("__setattr__", "__delattr__")
+_BOOKKEEPING = {"call_count", "_in_target_context_manager", "_decode_use_source_tokenizer", "_is_hf_initialized"}
+_MADE_UP = re.compile(r"training|vocabulary|\w+_token(s|_id|_ids|s_ids)?")
+"""What calls read, although no class's code spells it."""
+
+_kinds: SideTable[Kind] = SideTable(str)  # type: ignore[arg-type]
+_mentions: SideTable[set[str]] = SideTable(set)
+
+
+def kind_of(owner: object) -> Kind:
+    if (kind := _kinds.get(cls := type(owner))) is None:
+        found = (_BASES.get(str(base.__module__), {}).get(base.__name__) for base in type.mro(cls))
+        kind = _kinds.setdefault(cls, next(filter(None, found), ""))
+    return kind
+
+
+def _self_in(frame: FrameType) -> Any:
+    return frame.f_locals.get(frame.f_code.co_varnames[0])
+
+
+@planner
+def _plan(frame: FrameType, origin: Origin, plan: Plan) -> None:
+    code = frame.f_code
+    name = code.co_name
+    if not code.co_argcount or not (name in _ENTRIES or name in _STORERS) or not kind_of(_self_in(frame)):
+        return
+    if name in _ENTRIES:
+        plan.is_entry = True
+        plan.starts.append(_called if origin == "library" else _called_users)
+    elif origin == "library":
+        plan.starts.append(_storing)
+
+
+def _called(frame: FrameType) -> None:
+    code = frame.f_code
+    owner = frame.f_locals[code.co_varnames[0]]
+    if history.is_new_read((id(owner), code.co_name)) and kind_of(owner):
+        history.read(frame, _read_by(owner, code.co_name))
+
+
+def _called_users(frame: FrameType) -> None:
+    if history.is_new_read(SETTINGS):
+        history.read(frame, [(SETTINGS, ANY)])
+
+
+def _read_by(owner: Any, entry: str) -> Iterator[tuple[object, str]]:
+    kind, inside = kind_of(owner), attributes_of(owner)
+    if kind == "tokenizer" and entry in _DECODERS:
+        yield from ((owner, name) for name in _READ_BY_DECODERS)
+        return
+    yield from ((owner, ANY), (type(owner), ANY))
+    if kind == "module":
+        yield SETTINGS, ANY
+        # Nobody calls a list of layers, and compiled code calls no layer at all.
+        is_compiled = type(owner).__name__ == watched.COMPILED_MODULE
+        layers = [owner]
+        for layer in layers:
+            children = list(attributes_of(layer).get(watched.CHILDREN, {}).values())
+            layers += [child for child in children if child is not None and (is_compiled or _is_container(child))]
+        yield from ((layer, ANY) for layer in layers[1:])
+    parts = ("config", "scheduler", *("generation_config",) * (entry == "generate" or kind == "pipeline"))
+    yield from ((part, ANY) for name in parts if (part := inside.get(name)) is not None and kind_of(part))
+
+
+def _is_container(layer: object) -> bool:
+    return type(layer).__name__ in ("ModuleList", "ModuleDict", "ParameterList", "ParameterDict")
+
+
+def reader_at(site: Site, frame: FrameType) -> Callable[[FrameType], bool] | None:
+    """Return the handler for an attribute that a method of one of the user's models, tokenizers or the like reads."""
+    code = frame.f_code
+    if code.co_argcount and site.owner[:1] == (("local", code.co_varnames[0]),) and kind_of(_self_in(frame)):
+        return None if code.co_name == "__init__" else partial(_reading, site)
+    return None
+
+
+def _reading(site: Site, frame: FrameType) -> bool:
+    owner, name = resolve(frame, site.owner), site.name[0][1]
+    if kind_of(owner) and history.is_new_read((id(owner), name, None)) and _is_in_a_call(frame):
+        layers = attribute(owner, name)
+        history.read(frame, [(owner, name), *[(layers, ANY)] * _is_container(layers)])
+    return True
+
+
+def _is_in_a_call(frame: FrameType) -> bool:
+    return any((plan := plans.get(each.f_code)) is not None and plan.is_entry for each in outward(frame))
+
+
+@at_start(watched.MODULES, "Module.__init__", "Module.__setstate__")
+def _module_is_born(frame: FrameType) -> None:
+    history.born(_self_in(frame))
+    if history.is_new_read(watched.DEFAULT_DTYPE):
+        history.read(frame, [(SETTINGS, watched.DEFAULT_DTYPE)])
+
+
+@at_return("copy", "_reconstruct")
+def _copy_is_born(frame: FrameType, copy: object) -> None:
+    if kind_of(copy):
+        history.born(copy)
+
+
+def _storing(frame: FrameType) -> None:
+    values, code, caller = frame.f_locals, frame.f_code, frame.f_back
+    owner, name, *value = (values[variable] for variable in code.co_varnames[: code.co_argcount])
+    if history.is_being_set_up(owner) or not isinstance(name, str) or caller is None:
+        return
+    if not attributes_of(owner) or (caller.f_code.co_name == "__init__" and history.state.records.get(owner) is None):
+        history.born(owner)
+    elif not _is_inside_store(caller, owner):
+        new = value[0] if value else UNKNOWN
+        if (old := attribute(owner, name)) is UNKNOWN and is_library_class(type(owner)):
+            with suppress(Exception):  # a property, or a name that a config or tokenizer maps to another
+                old = getattr(owner, name)
+        changed(frame, owner, name, new, old)
+
+
+def _is_inside_store(caller: FrameType, owner: object) -> bool:
+    is_watched = (plan := plans.get(caller.f_code)) is not None and _storing in plan.starts
+    return is_watched and _self_in(caller) is owner
+
+
+@at_start(watched.MODULES, "Module.register_parameter", "Module.register_buffer", "Module.add_module")
+def _registering(frame: FrameType) -> None:
+    owner, name, value = (frame.f_locals[variable] for variable in frame.f_code.co_varnames[:3])
+    if isinstance(name, str) and frame.f_back is not None and not _is_inside_store(frame.f_back, owner):
+        changed(frame, owner, name, value, attribute(owner, name))
+
+
+@at_start("transformers.tokenization_utils_base", "PreTrainedTokenizerBase.add_tokens", "SpecialTokensMixin.add_tokens")
+def _adding_tokens(frame: FrameType) -> None:
+    if tokens := frame.f_locals.get("new_tokens"):
+        words = list(map(str, tokens)) if isinstance(tokens, list | tuple) else [str(tokens)]
+        changed(frame, _self_in(frame), "vocabulary", words)
+
+
+@at_start("transformers.tokenization_utils_tokenizers", "TokenizersBackend.set_truncation_and_padding")
+@at_start("transformers.tokenization_utils_fast", "PreTrainedTokenizerFast.set_truncation_and_padding")
+def _setting_the_backend(frame: FrameType) -> None:
+    """Each call sets these options on the Rust object, so it is hurt only by a call that wants others."""
+    code = frame.f_code
+    options = [frame.f_locals[variable] for variable in code.co_varnames[1 : code.co_argcount]]
+    changed(frame, _self_in(frame), "truncation and padding", options, meets_reads=False)
+
+
+def changed(
+    frame: FrameType,
+    owner: object,
+    name: str,
+    new: Any = UNKNOWN,
+    old: Any = UNKNOWN,
+    *,
+    is_weight: bool = False,
+    meets_reads: bool = True,
+    meets_writes: bool = True,
+) -> None:
+    if meets_reads and (history.is_being_set_up(owner) or name in _BOOKKEEPING):
+        return
+    if history.is_same(new, old) and not history.has_changed(owner, name):
+        return
+    kind, route, is_in_a_call = kind_of(owner), Route(frame), _is_in_a_call(frame)
+    if (is_in_a_call and route.passes_ftsafe and not _is_users_store(frame)) or _is_kept_apart(kind):
+        return
+    # The first thing that a call stores is most often a cache, or what every call stores.
+    is_first = is_in_a_call and meets_reads and not history.has_changed(owner, name)
+    through = route.function()
+    change = Change(
+        "weights" if is_weight else "attribute",
+        f"the {name} of {type(owner).__name__}" if " " in name or name == "vocabulary" else _dotted(owner, name),
+        through if through != name else "",
+        remedies.for_store(kind, name, through, is_weight, is_in_a_call, _is_gated_by_shims(frame)),
+        reaches_calls=is_weight or "config" in kind or _reaches_calls(owner, name),
+        meets_reads=meets_reads and not is_first,
+        meets_writes=meets_writes and not is_first,
+    )
+    history.write(frame, owner, name, change, new, old)
+
+
+def _dotted(owner: object, name: str) -> str:
+    return f"{type(owner).__name__}.{name}"
+
+
+def _is_users_store(frame: FrameType) -> bool:
+    stores = (each for each in outward(frame) if each.f_code.co_name not in _STORERS and origin_of(each) != "ftsafe")
+    return origin_of(next(stores, frame)) == "user"
+
+
+def _is_gated_by_shims(frame: FrameType) -> bool:
+    """Say whether the outermost call here is one that the shims would have made take turns."""
+    calls = [each for each in outward(frame) if (plan := plans.get(each.f_code)) is not None and plan.is_entry]
+    bases = [base for call in calls[-1:] for base in type(_self_in(call)).__mro__]
+    return any(is_library_class(base) and not base.__module__.startswith("torch.") for base in bases)
+
+
+def _is_kept_apart(kind: Kind) -> bool:
+    """Say whether one of ftsafe's locks keeps other requests' calls away from this store."""
+    for claim in history.open_claims():
+        if claim.is_explicit:  # `exclusive` does not cover a tokenizer that is called by itself
+            if not claim.mode.is_read and kind not in ("tokenizer", "processor"):
+                return True
+        elif claim.lock is not object_lock and not claim.lock.nests:  # those are for other things than calls
+            return True
+    return False
+
+
+def _reaches_calls(owner: object, name: str) -> bool:
+    """False for what a program keeps on an object for itself, such as a count of requests."""
+    if _MADE_UP.fullmatch(name) or any(name in table for table in watched.tables_in(attributes_of(owner))):
+        return True
+    if (known := _mentions.get(type(owner))) is None:
+        known = _mentions.setdefault(type(owner), set(_mentioned_by(type(owner))))
+    return name in known
+
+
+def _mentioned_by(kind: type) -> Iterator[str]:
+    for base in filter(is_library_class, kind.__mro__):
+        for name, member in vars(base).copy().items():
+            yield name
+            function = inspect.unwrap(getattr(member, "fget", None) or member) if _is_code(member) else None
+            if isinstance(function, FunctionType):
+                yield from names_in(function.__code__)
+
+
+def _is_code(member: object) -> bool:
+    return isinstance(member, FunctionType | property | classmethod | staticmethod)
+
+
+def _give_stores_a_frame(module: ModuleType, patch: Patch) -> None:
+    """A class that leaves its stores to `object` would send no event."""
+    for kind in {vars(module)[name] for name in _BASES[module.__name__] if name in vars(module)}:
+        if kind.__setattr__ is object.__setattr__:
+            patch.set(kind, "__setattr__", _passing_on(kind))
+
+
+def _passing_on(kind: Any) -> Callable[[object, str, object], None]:
+    def __setattr__(self: Any, name: str, value: object) -> None:
+        super(kind, self).__setattr__(name, value)
+
+    add_start(__setattr__.__code__, None, _storing)
+    return __setattr__
+
+
+ON_IMPORT = dict.fromkeys(_BASES, _give_stores_a_frame)

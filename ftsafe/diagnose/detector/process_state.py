@@ -1,0 +1,123 @@
+"""Swapped globals of the libraries, torch's process-wide settings, and the environment.
+
+The libraries write many globals that are only caches, or that a lock of their own guards. So a library's write counts
+only where the user asked for just that, or where the audit's records name a shim for it and that shim is off.
+"""
+
+import os
+import sys
+from functools import partial
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+from ftsafe._torch import watched
+from ftsafe.diagnose.detector import history, remedies
+from ftsafe.diagnose.detector.events import Handler, Plan, add_start, at_start, planner
+from ftsafe.diagnose.detector.history import UNKNOWN, Change
+from ftsafe.diagnose.detector.objects import SETTINGS
+from ftsafe.diagnose.detector.origins import LIBRARIES, Origin, Route, module_of
+from ftsafe.diagnose.detector.sites import Site, attribute, resolve
+
+_ENVIRONMENT = ModuleType("the environment")
+_SETTER_DEPTH = 3
+"""A library's setter, or its block, is no more than this many frames deep."""
+
+
+def _write(frame: FrameType, owner: object, name: str, change: Change, new: Any, old: Any, depth: int) -> bool:
+    """Record the write if it counts. `depth` is how many frames of a library may lie between it and the user."""
+    route = Route(frame)
+    if route.passes_ftsafe:
+        return False
+    if shim := route.shim():
+        change = change._replace(remedy=remedies.for_shim(shim))
+    elif route.passes_other_packages or len(route.through_libraries) > depth:
+        return False
+    history.write(frame, owner, name, change._replace(through=route.function()), new, old)
+    return True
+
+
+@at_start("os", "_Environ.__getitem__")
+def _reading_a_variable(frame: FrameType) -> None:
+    if (name := _variable_in(frame)) and history.is_new_read((_ENVIRONMENT, name)):
+        history.read(frame, [(_ENVIRONMENT, name)])
+
+
+@at_start("os", "_Environ.__setitem__", "_Environ.__delitem__")
+def _writing_a_variable(frame: FrameType) -> None:
+    if name := _variable_in(frame):
+        change = Change("environment", f"os.environ[{name!r}]", "", remedies.ENVIRONMENT)
+        old = vars(os.environ)["_data"].get(os.environ.encodekey(name))
+        _write(frame, _ENVIRONMENT, name, change, frame.f_locals.get("value"), old and os.environ.decodevalue(old), 0)
+
+
+def _variable_in(frame: FrameType) -> str:
+    values = frame.f_locals
+    return key if values["self"] is os.environ and type(key := values["key"]) is str else ""
+
+
+@planner
+def _plan_setters(frame: FrameType, origin: Origin, plan: Plan) -> None:
+    if (
+        not watched.SETTERS.keys().isdisjoint(frame.f_code.co_names)
+        or frame.f_code.co_qualname == "ContextProp.__set__"
+    ):
+        plan.calls.append(_calling_a_setter)
+
+
+def _calling_a_setter(frame: FrameType, function: Any, value: object) -> bool:
+    if type(function) is BuiltinFunctionType and (setter := watched.SETTERS.get(function.__name__)):
+        label, getter = setter
+        remedy = remedies.DEFAULT_DTYPE if label == watched.DEFAULT_DTYPE else remedies.SETTING
+        try:
+            old = watched.setting(getter)
+        except (AttributeError, RuntimeError):  # an older torch; the two TF32 interfaces mixed
+            old = UNKNOWN
+        _write(frame, SETTINGS, label, Change("setting", label, "", remedy), value, old, _SETTER_DEPTH)
+    return True
+
+
+def swapper_at(site: Site) -> Handler:
+    """Return the handler for a store that may be on one of the libraries' modules or classes."""
+    return partial(_swapping, site)
+
+
+def _swapping(site: Site, frame: FrameType) -> bool:
+    owner = sys.modules.get(module_of(frame)) if site.action == "store global" else resolve(frame, site.owner)
+    name, new = resolve(frame, site.name), resolve(frame, site.value)
+    if type(name) is not str:
+        return False
+    if str(type(owner).__module__).startswith(watched.SETTINGS_OBJECTS):
+        return _storing_a_setting(frame, owner, name, new)
+    if issubclass(type(owner), ModuleType):
+        home = label = history.attributes_of(owner).get("__name__", "")
+    elif issubclass(type(owner), type):
+        home, label = str(owner.__module__), owner.__qualname__
+    else:
+        return False
+    if home.partition(".")[0] in LIBRARIES:
+        old = attribute(owner, name)
+        # Every model's code uses these, and most are C, whose calls send no event.
+        holder, key = (SETTINGS, f"{label}.{name}") if label == "torch.nn.functional" else (owner, name)
+        change = Change("global", f"{label}.{name}", "", remedies.SWAP)
+        if _write(frame, holder, key, change, new, old, _SETTER_DEPTH):
+            for function in (old, new):
+                if type(function) is FunctionType:
+                    add_start(function.__code__, (id(holder), key), partial(_using, holder, key))
+    return True
+
+
+def _using(owner: object, name: str, frame: FrameType) -> None:
+    if history.is_new_read((id(owner), name, _using)):
+        history.read(frame, [(owner, name)])
+
+
+def _storing_a_setting(frame: FrameType, owner: object, name: str, new: object) -> bool:
+    label = f"{history.attributes_of(owner).get('__name__', 'torch.backends')}.{name}"
+    if all(label != known for known, _ in watched.SETTERS.values()):  # those are seen as their setter is called
+        try:
+            old = getattr(owner, name)
+        except (AttributeError, RuntimeError):
+            old = UNKNOWN
+        change = Change("setting", label, "", remedies.SETTING, reaches_calls=label.startswith("torch.backends"))
+        _write(frame, SETTINGS, label, change, new, old, _SETTER_DEPTH)
+    return True
