@@ -1,13 +1,13 @@
 # Each target sets up what it needs. STACK=current|py313t|gil|py315 picks the Python and the libraries.
 STACK ?= current
 ARGS ?=
-BENCHMARKS = startup overhead scaling service loading sharing locks scopes pool checkpoint garbage explorer
+BENCHMARKS = startup overhead scaling service loading sharing locks scopes pool checkpoint garbage explorer detector
 
 # Importing triton turns the GIL back on unless PYTHON_GIL=0, which a build with the GIL refuses.
 SET_UP = python=$$(python3 tools/stack.py "$(STACK)") && \
 	if $$python -VV | grep -q free-threading; then export PYTHON_GIL=0; fi &&
 
-.PHONY: test stress lint bench soak upstream versions architectures catalogue
+.PHONY: test stress lint bench soak upstream versions architectures catalogue detection
 
 test:
 	@$(SET_UP) $$python -m pytest -q -n 2 $(ARGS)
@@ -21,5 +21,5 @@ lint:
 bench:
 	@$(SET_UP) for topic in $(or $(ARGS),$(BENCHMARKS)); do $$python benchmarks/$$topic.py || exit; done
 
-soak upstream versions architectures catalogue:
+soak upstream versions architectures catalogue detection:
 	@$(SET_UP) $$python tools/$@.py $(ARGS)

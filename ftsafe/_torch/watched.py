@@ -10,6 +10,7 @@ CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 MODULES = "torch.nn.modules.module"
 CONVERT = "Module._apply"
 LOAD_OWN_WEIGHTS = "Module._load_from_state_dict"
+SWAP_WEIGHT = "torch.nn.utils._named_member_accessor", "swap_tensor"
 COMPILED_MODULE = "OptimizedModule"
 SETTINGS_OBJECTS = ("torch.backends", "torch.utils._config_module")
 """The modules of the classes whose attributes are process-wide settings."""

@@ -6,14 +6,16 @@ Draws do not race with each other: requests that seed nothing expect any numbers
 import random
 import sys
 from functools import partial
-from types import BuiltinFunctionType, CodeType, FrameType, MethodDescriptorType, ModuleType
+from types import BuiltinFunctionType, FrameType, MethodDescriptorType, ModuleType
 from typing import Any
 
+from ftsafe._overrides.proxies import proxy_behind
 from ftsafe._torch import watched
 from ftsafe.diagnose.detector import history, remedies
 from ftsafe.diagnose.detector.events import Plan, at_start, planner
 from ftsafe.diagnose.detector.history import Change
 from ftsafe.diagnose.detector.origins import Origin, Route, module_of
+from ftsafe.diagnose.detector.sites import calls_that_may_name
 
 _GENERATORS = ModuleType("the shared generators")
 _PYTHONS = random.random.__self__  # type: ignore[attr-defined]
@@ -21,6 +23,7 @@ _DROPOUTS = {"dropout", "dropout_", "feature_dropout", "alpha_dropout"}
 _TORCH_DRAWS = {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "multinomial"}
 _TORCH_DRAWS |= {"bernoulli", "normal", "poisson", "normal_", "uniform_", "bernoulli_", "exponential_", "random_"}
 _TORCH_DRAWS |= _DROPOUTS
+_FUNCTIONS = ("function", "method", "builtin_function_or_method", "cython_function_or_method")
 _SEEDS = {"seed", "setstate", "set_state"}
 _NAMES = {*_TORCH_DRAWS, *_SEEDS, *random.__all__, "permutation", "standard_normal", "random_sample"}
 
@@ -36,28 +39,24 @@ def _seeding(frame: FrameType, library: str, *, is_restoring: bool) -> None:
     callers = [each for each in route.through_libraries if "<locals>" not in each.f_code.co_qualname]  # no decorators
     if not any(watched.is_internal(module_of(each)) for each in callers[:3]):
         state = f"{library}'s shared random generator"
-        change = Change("seed", state, route.function(), remedies.SEED, meets_writes=not is_restoring)
-        history.write(frame, _GENERATORS, library, change)
+        change = Change("seed", state, route.function(), remedies.SEED)
+        history.write(frame, _GENERATORS, library, change._replace(meets_writes=False))
+        if not is_restoring:  # whoever seeds means to draw, perhaps in a way that sends no event
+            history.write(frame, _GENERATORS, state, change)
 
 
 @planner
 def _plan(frame: FrameType, origin: Origin, plan: Plan) -> None:
     if not _NAMES.isdisjoint(frame.f_code.co_names) and not watched.is_internal(module_of(frame)):
-        plan.calls.append(partial(_calling, _names_a_generator(frame.f_code)))
+        plan.calls.append(partial(_calling, calls_that_may_name("generator", frame.f_code)))
 
 
-def _names_a_generator(code: CodeType) -> bool:
-    """Say whether any call in the code may be given a generator of its own."""
-    keywords = (word for each in code.co_consts for word in (each if type(each) is tuple else [each]))
-    return any(type(word) is str and word == "generator" for word in keywords)
-
-
-def _calling(names_a_generator: bool, frame: FrameType, function: Any, first: Any) -> bool:
+def _calling(with_generator: set[int], frame: FrameType, function: Any, first: Any) -> bool:
     if not (library := _library_of(function, first)):
-        return type(function).__name__ == "Proxy"  # inside `ftsafe.rng` just now
+        return proxy_behind(function) is not None  # it is there only while some request is inside `ftsafe.rng`
     if (name := function.__name__) in _SEEDS:
         _seeding(frame, library, is_restoring=name != "seed")
-    elif library != "torch" or _draws_from_torchs(frame, name, first, names_a_generator):
+    elif library != "torch" or _draws_from_torchs(frame, name, first, frame.f_lasti in with_generator):
         if name not in ("getstate", "get_state") and history.is_new_read(library):
             history.read(frame, [(_GENERATORS, library)])
     return True
@@ -69,9 +68,9 @@ def _library_of(function: Any, first: object) -> str:
         is_method = kind is MethodDescriptorType
         if watched.is_tensor(first) if is_method else function.__module__ == "torch":
             return "torch"
-    if kind.__name__ not in ("builtin_function_or_method", "method", "cython_function_or_method"):
+    if kind.__name__ not in _FUNCTIONS:
         return ""
-    owner = getattr(function, "__self__", None)
+    owner = getattr(function, "__self__", first)  # a bound method may have been taken apart already
     if owner is _PYTHONS:
         return "Python"
     if (numpys := sys.modules.get("numpy.random.mtrand")) is None:

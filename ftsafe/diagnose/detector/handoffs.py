@@ -147,7 +147,8 @@ class _Callback:
 def _sending_order(send: Function) -> Function:
     def send_in_order(loop: object, /, *args: Any, **kwargs: Any) -> Any:
         # anyio's worker would pass on what its earlier callers knew. `servers` tells the caller alone.
-        if args and callable(args[0]) and getattr(args[0], "__qualname__", "") != "WorkerThread._report_result":
+        is_anyios = args and getattr(args[0], "__qualname__", "") == "WorkerThread._report_result"
+        if args and callable(args[0]) and not is_anyios and not kwargs.get("idempotent"):
             args = _Callback(args[0]), *args[1:]
         return send(loop, *args, **kwargs)
 

@@ -14,7 +14,7 @@ An access is recorded before it is compared, so of two that come at once, one se
 import threading
 from collections.abc import Callable, Iterable
 from enum import Enum
-from types import FrameType, ModuleType, NoneType
+from types import CellType, FrameType, FunctionType, ModuleType, NoneType
 from typing import Any, NamedTuple
 
 from ftsafe._patching.side_table import SideTable
@@ -30,6 +30,7 @@ UNKNOWN: Any = object()
 """A value that equals no other."""
 ANY = ""
 """In place of an attribute's name: a call, which reads whatever `Change.reaches_calls`."""
+_EMPTY_CELL = CellType()
 _MOST_SEEN = 20_000
 _MOST_SEARCHED = 5_000
 
@@ -68,8 +69,6 @@ class _Version(NamedTuple):
     value: object
     change: Change
     write: Access
-    agreed: dict[int, int]
-    """When each slot first stored this value."""
 
 
 class Record:
@@ -79,6 +78,8 @@ class Record:
         self.confined_to: object = None
         self.reads: dict[str, dict[int, Access]] = {}
         self.versions: dict[str, _Version] = {}
+        self.stored: dict[str, dict[int, tuple[object, int]]] = {}
+        """What each slot last stored, and since when. Apart from the versions, as two may store one value at once."""
 
 
 class _State:
@@ -137,10 +138,16 @@ def read(frame: FrameType, things: Iterable[tuple[object, str]]) -> None:
         record.reads.setdefault(name, {})[actor.slot] = access
         if not record.versions:
             continue
-        for version in record.versions.copy().values() if name == ANY else filter(None, [record.versions.get(name)]):
+        for changed, version in record.versions.copy().items() if name == ANY else [(name, record.versions.get(name))]:
+            if version is None:
+                continue
             change = version.change
             is_read = change.meets_reads and (name != ANY or change.reaches_calls)
-            if is_read and not _agrees(actor, version) and _race(owner, frame, actor, access, version.write):
+            if (
+                is_read
+                and not _agrees(actor, record.stored[changed], version)
+                and _race(owner, frame, actor, access, version.write)
+            ):
                 _found(Conflict(change, version.write, access, False))
 
 
@@ -152,12 +159,13 @@ def write(frame: FrameType, owner: object, name: str, change: Change, new: Any =
     last = record.versions.get(name)
     if is_same(new, old) or (last is not None and value is not UNKNOWN and value == last.value):
         if last is not None:
-            last.agreed.setdefault(actor.slot, actor.clock[actor.slot])
+            _note_store(actor, record, name, last.value)
         return
     if is_importing(frame):
         return
+    _note_store(actor, record, name, value := object() if value is UNKNOWN else value)
     access = _access(actor, frame, is_write=True)
-    record.versions[name] = _Version(value, change, access, {access.slot: access.time})
+    record.versions[name] = _Version(value, change, access)
     state.stamp = object()
     for kind in (name, ANY)[: 1 + change.reaches_calls] if change.meets_reads else ():
         for earlier in record.reads.get(kind, {}).copy().values():
@@ -206,8 +214,14 @@ def _touched(owner: object, actor: Actor) -> Record:
     return record
 
 
-def _agrees(actor: Actor, version: _Version) -> bool:
-    return any(actor.knows(slot, time) for slot, time in version.agreed.copy().items())
+def _note_store(actor: Actor, record: Record, name: str, value: object) -> None:
+    stored = record.stored.setdefault(name, {})
+    if stored.get(actor.slot, [UNKNOWN])[0] != value:
+        stored[actor.slot] = value, actor.clock[actor.slot]
+
+
+def _agrees(actor: Actor, stored: dict[int, tuple[object, int]], version: _Version) -> bool:
+    return any(value == version.value and actor.knows(slot, time) for slot, (value, time) in stored.copy().items())
 
 
 def _race(owner: object, frame: FrameType, actor: Actor, now: Access, earlier: Access) -> bool:
@@ -246,6 +260,8 @@ def _any_worker_reaches(owner: object, frame: FrameType) -> bool:
         inside = attributes_of(each)
         if issubclass(type(each), ModuleType | type):
             pending += map(inside.get, names)
+        elif type(each) is FunctionType:
+            pending += [cell.cell_contents for cell in each.__closure__ or () if cell != _EMPTY_CELL]
         else:  # Starlette keeps an app's state in a dict of its own
             tables = [inside, *(inside.get(name) for name in (watched.CHILDREN, "_state"))]
             pending += [value for table in tables if isinstance(table, dict) for value in list(table.values())]

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import partial
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, Literal
+from weakref import ref
 
 from ftsafe._patching.patch import Patch, names_in
 from ftsafe._patching.side_table import SideTable
@@ -44,13 +45,15 @@ _DECODERS = {"decode", "batch_decode"}
 _ENTRIES = {"forward", "__call__", "generate", "encode", "step", "scale_model_input", "preprocess", *_DECODERS}
 _ENTRIES |= {"tokenize", "pad", "apply_chat_template", "encode_plus", "batch_encode_plus", "predict"}
 _READ_BY_DECODERS = ("clean_up_tokenization_spaces", "vocabulary")
+_BACKEND_OPTIONS = "truncation and padding"
 _STORERS = ("__setattr__", "__delattr__")
 _BOOKKEEPING = {"call_count", "_in_target_context_manager", "_decode_use_source_tokenizer", "_is_hf_initialized"}
-_MADE_UP = re.compile(r"training|vocabulary|\w+_token(s|_id|_ids|s_ids)?")
+_MADE_UP = re.compile(r"training|vocabulary|forward hooks|\w+_token(s|_id|_ids|s_ids)?")
 """What calls read, although no class's code spells it."""
 
 _kinds: SideTable[Kind] = SideTable(str)  # type: ignore[arg-type]
 _mentions: SideTable[set[str]] = SideTable(set)
+_hooked_modules: SideTable[Callable[[], object]] = SideTable(lambda: object)
 
 
 def kind_of(owner: object) -> Kind:
@@ -185,7 +188,27 @@ def _setting_the_backend(frame: FrameType) -> None:
     """Each call sets these options on the Rust object, so it is hurt only by a call that wants others."""
     code = frame.f_code
     options = [frame.f_locals[variable] for variable in code.co_varnames[1 : code.co_argcount]]
-    changed(frame, _self_in(frame), "truncation and padding", options, meets_reads=False)
+    changed(frame, _self_in(frame), _BACKEND_OPTIONS, options)
+
+
+@at_return("transformers.tokenization_utils_tokenizers", "TokenizersBackend._encode_plus")
+@at_return("transformers.tokenization_utils_fast", "PreTrainedTokenizerFast._batch_encode_plus")
+def _has_used_the_backend(frame: FrameType, result: object) -> None:
+    if history.has_changed(tokenizer := _self_in(frame), _BACKEND_OPTIONS):
+        history.read(frame, [(tokenizer, _BACKEND_OPTIONS)])
+
+
+@at_return(watched.MODULES, "Module.register_forward_hook", "Module.register_forward_pre_hook")
+def _hooked(frame: FrameType, handle: object) -> None:
+    """A library's hook for one call also runs in the others. The user's may be written for that, so is left alone."""
+    if frame.f_back is not None and origin_of(frame.f_back) == "library" and _is_in_a_call(frame):
+        _hooked_modules.setdefault(handle, ref(_self_in(frame)))
+
+
+@at_start("torch.utils.hooks", "RemovableHandle.remove")
+def _unhooking(frame: FrameType) -> None:
+    if (hooked := _hooked_modules.get(_self_in(frame))) is not None and (module := hooked()) is not None:
+        changed(frame, module, "forward hooks")
 
 
 def changed(
@@ -196,18 +219,17 @@ def changed(
     old: Any = UNKNOWN,
     *,
     is_weight: bool = False,
-    meets_reads: bool = True,
     meets_writes: bool = True,
 ) -> None:
-    if meets_reads and (history.is_being_set_up(owner) or name in _BOOKKEEPING):
+    if (history.is_being_set_up(owner) and name != _BACKEND_OPTIONS) or name in _BOOKKEEPING:
         return
     if history.is_same(new, old) and not history.has_changed(owner, name):
         return
     kind, route, is_in_a_call = kind_of(owner), Route(frame), _is_in_a_call(frame)
     if (is_in_a_call and route.passes_ftsafe and not _is_users_store(frame)) or _is_kept_apart(kind):
         return
-    # The first thing that a call stores is most often a cache, or what every call stores.
-    is_first = is_in_a_call and meets_reads and not history.has_changed(owner, name)
+    # What a call first stores where there was nothing is most often a cache, or what every call stores.
+    is_first = is_in_a_call and _is_nothing(old) and not (is_weight or " " in name or history.has_changed(owner, name))
     through = route.function()
     change = Change(
         "weights" if is_weight else "attribute",
@@ -215,10 +237,14 @@ def changed(
         through if through != name else "",
         remedies.for_store(kind, name, through, is_weight, is_in_a_call, _is_gated_by_shims(frame)),
         reaches_calls=is_weight or "config" in kind or _reaches_calls(owner, name),
-        meets_reads=meets_reads and not is_first,
+        meets_reads=not is_first,
         meets_writes=meets_writes and not is_first,
     )
     history.write(frame, owner, name, change, new, old)
+
+
+def _is_nothing(value: Any) -> bool:
+    return value is UNKNOWN or value is None or (type(value) in (bool, int, list, dict, tuple) and not value)
 
 
 def _dotted(owner: object, name: str) -> str:

@@ -115,7 +115,7 @@ def shim_for(frame: FrameType) -> str | None:
 @lru_cache(maxsize=4096)
 def _shim_for(module: str, is_package: bool, function: str) -> str | None:
     file = module.replace(".", "/") + ("/__init__.py" if is_package else ".py")
-    return explanation_of(file, function.replace("<locals>.", ""), ()).shim
+    return explanation_of(file, function.replace("<locals>.", "").replace("__exit__", "__enter__"), ()).shim
 
 
 def is_importing(frame: FrameType) -> bool:

@@ -58,8 +58,15 @@ class _LikePlain(type):
         return super().__instancecheck__(instance) or type(instance) is vars(cls).get("_plain")
 
 
+def _class_of(self: object) -> type:
+    """trio, for one, checks that its lock is the real thing."""
+    kind: type = vars(type(self)).get("_plain", type(self))
+    return kind
+
+
 class Lock(metaclass=_LikePlain):
     _plain, _channel, _new_plain = _thread.LockType, Channel(), _thread.allocate_lock
+    __class__ = property(_class_of)  # type: ignore[assignment]
     _lock: _thread.LockType
 
     def __new__(cls) -> Any:
@@ -98,10 +105,6 @@ class Lock(metaclass=_LikePlain):
     def _at_fork_reinit(self) -> None:
         self._lock._at_fork_reinit()  # type: ignore[attr-defined]
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return _thread.LockType
-
     def __repr__(self) -> str:
         return repr(self._lock)
 
@@ -111,6 +114,7 @@ class Lock(metaclass=_LikePlain):
 
 class RLock(_PlainRLock, metaclass=_LikePlain):  # type: ignore[misc, valid-type]
     _plain, _channel = _PlainRLock, Channel()
+    __class__ = property(_class_of)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if "_plain" in vars(cls) and not (cls._channel.is_on and _is_for_order()):
@@ -158,6 +162,7 @@ def _pickled_as(plain: object) -> Any:
 
 class SimpleQueue(_PlainQueue[Any], metaclass=_LikePlain):  # type: ignore[misc, valid-type]
     _plain, _channel = _PlainQueue, Channel()
+    __class__ = property(_class_of)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if "_plain" in vars(cls) and not (cls._channel.is_on and _is_for_order(is_bare=False)):

@@ -16,9 +16,10 @@ from ftsafe.diagnose.detector.events import Handler, Plan, add_start, at_start, 
 from ftsafe.diagnose.detector.history import UNKNOWN, Change
 from ftsafe.diagnose.detector.objects import SETTINGS
 from ftsafe.diagnose.detector.origins import LIBRARIES, Origin, Route, module_of
-from ftsafe.diagnose.detector.sites import Site, attribute, resolve
+from ftsafe.diagnose.detector.sites import Site, attribute, calls_that_may_name, resolve
 
 _ENVIRONMENT = ModuleType("the environment")
+_FACTORIES = {"empty", "zeros", "ones", "rand", "randn", "eye", "linspace"}
 _SETTER_DEPTH = 3
 """A library's setter, or its block, is no more than this many frames deep."""
 
@@ -62,6 +63,17 @@ def _plan_setters(frame: FrameType, origin: Origin, plan: Plan) -> None:
         or frame.f_code.co_qualname == "ContextProp.__set__"
     ):
         plan.calls.append(_calling_a_setter)
+    if origin == "user" and not _FACTORIES.isdisjoint(frame.f_code.co_names):
+        plan.calls.append(partial(_making_a_tensor, calls_that_may_name("dtype", frame.f_code)))
+
+
+def _making_a_tensor(with_dtype: set[int], frame: FrameType, function: Any, first: object) -> bool:
+    is_factory = type(function) is BuiltinFunctionType and function.__name__ in _FACTORIES
+    if not is_factory or function.__module__ != "torch" or frame.f_lasti in with_dtype:
+        return False
+    if history.is_new_read(watched.DEFAULT_DTYPE):
+        history.read(frame, [(SETTINGS, watched.DEFAULT_DTYPE)])
+    return True
 
 
 def _calling_a_setter(frame: FrameType, function: Any, value: object) -> bool:

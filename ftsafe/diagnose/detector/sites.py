@@ -98,6 +98,18 @@ def _constant(value: object) -> Path:
     return (("constant", value),)
 
 
+def calls_that_may_name(keyword: str, code: CodeType) -> set[int]:
+    """Return the offsets of the calls that are given `keyword=`, or a `**` that may hold it."""
+    found, is_named = set(), False
+    for step in dis.get_instructions(code):
+        if step.opname == "CALL_FUNCTION_EX" or (is_named and step.opname in ("CALL", "CALL_KW")):
+            found.add(step.offset)
+        if step.opname != "EXTENDED_ARG":
+            names = code.co_consts[step.arg or 0] if step.opname in ("KW_NAMES", "LOAD_CONST") else ()
+            is_named = type(names) is tuple and keyword in names
+    return found
+
+
 def resolve(frame: FrameType, path: Path) -> Any:
     """Return what the expression gives just now, or UNKNOWN."""
     found = UNKNOWN

@@ -1,6 +1,6 @@
 """Changes of weights in place. A tensor is traced to its modules by its memory, which `.data` and views share."""
 
-from functools import partial
+from functools import partial, reduce
 from types import FrameType, MethodDescriptorType
 from typing import Any
 from weakref import ref
@@ -9,9 +9,9 @@ from ftsafe._patching.side_table import SideTable
 from ftsafe._torch import watched
 from ftsafe.diagnose.detector.events import Handler, Plan, at_return, at_start, planner
 from ftsafe.diagnose.detector.history import UNKNOWN, attributes_of
-from ftsafe.diagnose.detector.objects import changed
+from ftsafe.diagnose.detector.objects import changed, kind_of
 from ftsafe.diagnose.detector.origins import Origin, module_of
-from ftsafe.diagnose.detector.sites import Site, resolve
+from ftsafe.diagnose.detector.sites import Site, attribute, resolve
 
 _KEEP_THE_VALUES = {"requires_grad_", "detach_", "share_memory_"}
 _FIRST_SWEEP = 4096
@@ -67,6 +67,16 @@ def _loading(frame: FrameType) -> None:
     for name in watched.weights_in(attributes_of(module)):
         if isinstance(given, dict) and dict.__contains__(given, prefix + name):
             changed(frame, module, name, is_weight=True)
+
+
+@at_start(*watched.SWAP_WEIGHT)
+@at_start("accelerate.utils.modeling", "set_module_tensor_to_device")
+def _replacing(frame: FrameType) -> None:
+    """These go straight to a module's tables, for `functional_call` and for offloading."""
+    module, path = (frame.f_locals[variable] for variable in frame.f_code.co_varnames[:2])
+    *layers, name = path.split(".")
+    if kind_of(module := reduce(attribute, layers, module)):
+        changed(frame, module, name, is_weight=True)
 
 
 @planner
