@@ -34,6 +34,13 @@ def tiny_llama(**overrides: Any) -> Any:
     return LlamaForCausalLM(config).eval()
 
 
+def unseeded_llama(**overrides: Any) -> Any:
+    """For threads that build at once and do not look at the weights: seeding would be a race of its own."""
+    from transformers import LlamaForCausalLM
+
+    return LlamaForCausalLM(llama_config(**overrides)).eval()
+
+
 def tiny_unet() -> Any:
     import diffusers
 

@@ -12,8 +12,8 @@ CONVERT = "Module._apply"
 LOAD_OWN_WEIGHTS = "Module._load_from_state_dict"
 SWAP_WEIGHT = "torch.nn.utils._named_member_accessor", "swap_tensor"
 COMPILED_MODULE = "OptimizedModule"
-SETTINGS_OBJECTS = ("torch.backends", "torch.utils._config_module")
-"""The modules of the classes whose attributes are process-wide settings."""
+CONFIG_CLASSES = "torch.utils._config_module"
+"""Where the classes of the compiler's config modules are. From torch 2.12 their values are each context's own."""
 
 _FLAGS = {
     "float32_matmul_precision": "torch's float32 matmul precision",

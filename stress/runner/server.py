@@ -27,6 +27,7 @@ from ftsafe.stress.runner.results import LIBRARIES, Options, Outcome
 _SAFE_TO_PRELOAD = (*LIBRARIES, "numpy", "safetensors", "tokenizers", "tqdm", "huggingface_hub")
 _BEHIND_TINY_MODELS = {
     "tiny_llama": ("transformers", "LlamaForCausalLM"),
+    "unseeded_llama": ("transformers", "LlamaForCausalLM"),
     "llama_config": ("transformers", "LlamaForCausalLM"),
     "tiny_unet": ("diffusers", "UNet2DModel"),
 }

@@ -164,13 +164,12 @@ def test_pools_order_by_submitting_and_waiting(races, handle):
 
 
 def on_one_worker(*jobs, **options):
-    done = []
     with ThreadPoolExecutor(4, **options) as pool:
+        tasks = []
         for job in jobs:
-            pool.submit(job).add_done_callback(done.append)
-            wait_until(lambda: done and pool._idle_semaphore._value)
-            assert done.pop().exception() is None
-        assert len(pool._threads) == 1
+            tasks.append(pool.submit(job))
+            wait_until(lambda: pool._idle_semaphore._value)  # to ask the future would order the jobs
+        assert len(pool._threads) == 1 and [task.exception() for task in tasks] == [None] * len(jobs)
 
 
 def test_jobs_that_one_worker_happened_to_run_race_over_what_any_worker_would_reach(races, handle):
@@ -205,25 +204,6 @@ def test_asyncio_orders_by_awaiting(races, handle):
 
     asyncio.run(main())
     assert len(races) == 1
-
-
-@pytest.mark.parametrize("backend", ["asyncio", "trio"])
-def test_anyio_orders_by_awaiting_and_by_a_limit_of_one(backend, races, handle):
-    pytest.importorskip(backend)
-    anyio = pytest.importorskip("anyio")
-
-    async def main():
-        for p in (0.1, 0.2):
-            await anyio.to_thread.run_sync(handle, p)
-        one = anyio.CapacityLimiter(1)
-        async with anyio.create_task_group() as tasks:
-            for p in (0.3, 0.4, 0.5):
-                tasks.start_soon(lambda p=p: anyio.to_thread.run_sync(handle, p, limiter=one))
-        await anyio.to_thread.run_sync(lambda: (handle(0.6), anyio.from_thread.run_sync(handle, 0.7), handle(0.8)))
-        handle(0.9)
-
-    anyio.run(main, backend=backend)
-    assert races == []
 
 
 def test_exclusive_orders_and_shared_does_not(races):

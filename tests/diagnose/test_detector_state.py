@@ -110,12 +110,12 @@ def test_no_change_races_under_the_programs_lock_or_on_its_own_copy(app, races):
         with app.lock:
             job(app)
 
-    def on_a_copy(change):
-        change(mine := SimpleNamespace(model=copy.deepcopy(app.model), tokenizer=copy.deepcopy(app.tokenizer)))
-        generate(mine)
+    def on_a_copy():
+        mine = SimpleNamespace(model=copy.deepcopy(app.model), tokenizer=copy.deepcopy(app.tokenizer))
+        return [(change(mine), generate(mine)) for change, _, _ in CHANGES]
 
+    unordered(on_a_copy, on_a_copy, lambda: generate(app))
     for change, _, _ in CHANGES:
-        unordered(functools.partial(on_a_copy, change), functools.partial(on_a_copy, change), lambda: generate(app))
         unordered(lambda: locked(generate), functools.partial(locked, change), lambda: locked(generate))
     assert races == []
 

@@ -51,8 +51,8 @@ class Actor:
         self.is_job = is_job
         """Any of a pool's workers could have run it."""
         self.is_retired = False
-        self.seen: dict[object, object] = {}
-        """The reads that it has recorded since its last release."""
+        self.seen: dict[int, dict[str, object]] = {}
+        """The reads that it has recorded since its last release, by the id of what was read."""
 
     def release(self, channel: Channel) -> None:
         channel[self.slot] = self.clock.copy()
@@ -131,7 +131,7 @@ def end_line() -> None:
 
 
 def current() -> Actor:
-    here = line()
+    here: Line = getattr(_this_thread, "line", None) or line()
     request = served.get()
     if request is None or request[1] is not here.key or request[0].is_retired:
         return here.running

@@ -104,7 +104,8 @@ def forget() -> None:
 def born(owner: object) -> None:
     actor, record = clocks.current(), state.records[owner]
     if record.birth is None:
-        record.birth, actor.seen = (actor.slot, actor.clock[actor.slot]), {}  # it may have a dead object's id
+        record.birth = actor.slot, actor.clock[actor.slot]
+        actor.seen.pop(id(owner), None)  # it may have a dead object's id
 
 
 def is_being_set_up(owner: object) -> bool:
@@ -117,14 +118,16 @@ def has_changed(owner: object, name: str) -> bool:
     return name in state.records[owner].versions
 
 
-def is_new_read(key: object) -> bool:
-    """Say whether a read that `key` stands for could show anything that this actor's last such read did not."""
+def is_new_read(owner: object, how: str) -> bool:
+    """Say whether this read could show anything that the actor's last one of its kind did not."""
     seen, stamp = clocks.current().seen, state.stamp
-    if seen.get(key) is stamp:
+    if (stamps := seen.get(id(owner))) is None:
+        if len(seen) > _MOST_SEEN:
+            seen.clear()
+        stamps = seen[id(owner)] = {}
+    elif stamps.get(how) is stamp:
         return False
-    if len(seen) > _MOST_SEEN:
-        seen.clear()
-    seen[key] = stamp
+    stamps[how] = stamp
     return True
 
 

@@ -75,20 +75,19 @@ def _plan(frame: FrameType, origin: Origin, plan: Plan) -> None:
         return
     if name in _ENTRIES:
         plan.is_entry = True
-        plan.starts.append(_called if origin == "library" else _called_users)
+        plan.starts.append(partial(_called, code.co_varnames[0], name) if origin == "library" else _called_users)
     elif origin == "library":
         plan.starts.append(_storing)
 
 
-def _called(frame: FrameType) -> None:
-    code = frame.f_code
-    owner = frame.f_locals[code.co_varnames[0]]
-    if history.is_new_read((id(owner), code.co_name)) and kind_of(owner):
-        history.read(frame, _read_by(owner, code.co_name))
+def _called(self: str, entry: str, frame: FrameType) -> None:
+    owner = frame.f_locals[self]
+    if history.is_new_read(owner, entry) and kind_of(owner):
+        history.read(frame, _read_by(owner, entry))
 
 
 def _called_users(frame: FrameType) -> None:
-    if history.is_new_read(SETTINGS):
+    if history.is_new_read(SETTINGS, ANY):
         history.read(frame, [(SETTINGS, ANY)])
 
 
@@ -125,7 +124,7 @@ def reader_at(site: Site, frame: FrameType) -> Callable[[FrameType], bool] | Non
 
 def _reading(site: Site, frame: FrameType) -> bool:
     owner, name = resolve(frame, site.owner), site.name[0][1]
-    if kind_of(owner) and history.is_new_read((id(owner), name, None)) and _is_in_a_call(frame):
+    if kind_of(owner) and history.is_new_read(owner, f".{name}") and _is_in_a_call(frame):
         layers = attribute(owner, name)
         history.read(frame, [(owner, name), *[(layers, ANY)] * _is_container(layers)])
     return True
@@ -138,7 +137,7 @@ def _is_in_a_call(frame: FrameType) -> bool:
 @at_start(watched.MODULES, "Module.__init__", "Module.__setstate__")
 def _module_is_born(frame: FrameType) -> None:
     history.born(_self_in(frame))
-    if history.is_new_read(watched.DEFAULT_DTYPE):
+    if history.is_new_read(SETTINGS, watched.DEFAULT_DTYPE):
         history.read(frame, [(SETTINGS, watched.DEFAULT_DTYPE)])
 
 
@@ -150,8 +149,10 @@ def _copy_is_born(frame: FrameType, copy: object) -> None:
 
 def _storing(frame: FrameType) -> None:
     values, code, caller = frame.f_locals, frame.f_code, frame.f_back
-    owner, name, *value = (values[variable] for variable in code.co_varnames[: code.co_argcount])
-    if history.is_being_set_up(owner) or not isinstance(name, str) or caller is None:
+    if history.is_being_set_up(owner := values[code.co_varnames[0]]):
+        return
+    name, *value = (values[variable] for variable in code.co_varnames[1 : code.co_argcount])
+    if not isinstance(name, str) or caller is None:
         return
     if not attributes_of(owner) or (caller.f_code.co_name == "__init__" and history.state.records.get(owner) is None):
         history.born(owner)
@@ -170,7 +171,9 @@ def _is_inside_store(caller: FrameType, owner: object) -> bool:
 
 @at_start(watched.MODULES, "Module.register_parameter", "Module.register_buffer", "Module.add_module")
 def _registering(frame: FrameType) -> None:
-    owner, name, value = (frame.f_locals[variable] for variable in frame.f_code.co_varnames[:3])
+    if history.is_being_set_up(owner := _self_in(frame)):
+        return
+    name, value = (frame.f_locals[variable] for variable in frame.f_code.co_varnames[1:3])
     if isinstance(name, str) and frame.f_back is not None and not _is_inside_store(frame.f_back, owner):
         changed(frame, owner, name, value, attribute(owner, name))
 
@@ -226,7 +229,7 @@ def changed(
     if history.is_same(new, old) and not history.has_changed(owner, name):
         return
     kind, route, is_in_a_call = kind_of(owner), Route(frame), _is_in_a_call(frame)
-    if (is_in_a_call and route.passes_ftsafe and not _is_users_store(frame)) or _is_kept_apart(kind):
+    if (is_in_a_call and route.passes_ftsafe and not _is_users_store(frame)) or _is_kept_apart(kind, frame):
         return
     # What a call first stores where there was nothing is most often a cache, or what every call stores.
     is_first = is_in_a_call and _is_nothing(old) and not (is_weight or " " in name or history.has_changed(owner, name))
@@ -263,13 +266,16 @@ def _is_gated_by_shims(frame: FrameType) -> bool:
     return any(is_library_class(base) and not base.__module__.startswith("torch.") for base in bases)
 
 
-def _is_kept_apart(kind: Kind) -> bool:
+def _is_kept_apart(kind: Kind, frame: FrameType) -> bool:
     """Say whether one of ftsafe's locks keeps other requests' calls away from this store."""
     for claim in history.open_claims():
         if claim.is_explicit:  # `exclusive` does not cover a tokenizer that is called by itself
             if not claim.mode.is_read and kind not in ("tokenizer", "processor"):
                 return True
-        elif claim.lock is not object_lock and not claim.lock.nests:  # those are for other things than calls
+        elif claim.lock is object_lock:  # `Module.to` holds it against other conversions only
+            if frame.f_code.co_qualname != watched.CONVERT:
+                return True
+        elif not claim.lock.nests:  # those guard settings
             return True
     return False
 

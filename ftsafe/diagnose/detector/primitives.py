@@ -30,7 +30,8 @@ _HOUSEKEEPERS |= {"prometheus_client", "loguru", "structlog", "rich", "opentelem
 _ORDERERS = ("concurrent.futures._base", "multiprocessing.", "ftsafe.pool", "ftsafe.checkpoint", "ftsafe.stress.")
 
 _channels = SideTable(Channel)
-_connections: WeakValueDictionary[frozenset[object], Channel] = WeakValueDictionary()
+_connections: WeakValueDictionary[object, Channel] = WeakValueDictionary()
+_sockets = SideTable(lambda: (Channel(), Channel()))
 
 
 def _is_for_order(*, is_bare: bool = True) -> bool:
@@ -252,22 +253,23 @@ def _first_releasing(function: Function, channel: Channel | Callable[[Any], Chan
     return call
 
 
-def _connection_of(end: socket.socket) -> Channel:
-    """Both ends get one channel, so a client in the process orders its requests and one outside orders nothing."""
-    if (channel := _channels.get(end)) is None:
-        channel = Channel()
+def _directions_of(end: socket.socket) -> tuple[Channel, Channel]:
+    """Return what it sends into and what it receives from. A client outside the process orders nothing."""
+    if (found := _sockets.get(end)) is None:
+        found = Channel(), Channel()
         with suppress(OSError, TypeError):
-            channel = _connections.setdefault(frozenset([end.getsockname(), end.getpeername()]), channel)
-        channel = _channels.setdefault(end, channel)
-    return channel
+            near, far = end.getsockname(), end.getpeername()
+            found = _connections.setdefault((near, far), found[0]), _connections.setdefault((far, near), found[1])
+        found = _sockets.setdefault(end, found)
+    return found
 
 
 @at_return("socket", "socketpair")
 def _made_a_pair(frame: FrameType, ends: tuple[socket.socket, socket.socket]) -> None:
+    there, back = _sockets[ends[0]]
+    # A loop is woken through such a pair, which by itself tells it nothing.
     is_a_loops_own = frame.f_back is not None and module_of(frame.f_back).startswith("asyncio.")
-    shared = Channel()
-    for end in ends:  # a loop is woken through such a pair, which by itself tells it nothing
-        _channels.setdefault(end, Channel() if is_a_loops_own else shared)
+    _sockets.setdefault(ends[1], (Channel(), Channel()) if is_a_loops_own else (back, there))
 
 
 def put_in_place(patch: Patch) -> None:
@@ -277,9 +279,13 @@ def put_in_place(patch: Patch) -> None:
         patch.set(owner, name, RLock)
     patch.set(queue, "SimpleQueue", SimpleQueue)
     for name in filter(vars(socket.SocketType).__contains__, ("send", "sendall", "sendmsg")):
-        patch.set(socket.socket, name, _first_releasing(getattr(socket.socket, name), _connection_of))
+        patch.set(
+            socket.socket, name, _first_releasing(getattr(socket.socket, name), lambda end: _directions_of(end)[0])
+        )
     for name in ("recv", "recv_into"):
-        patch.set(socket.socket, name, _then_acquiring(getattr(socket.socket, name), _connection_of))
+        patch.set(
+            socket.socket, name, _then_acquiring(getattr(socket.socket, name), lambda end: _directions_of(end)[1])
+        )
 
 
 ENTRIES: list[Function] = [_is_for_order, Channel.acquire, Channel.release]

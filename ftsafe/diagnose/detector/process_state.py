@@ -33,13 +33,15 @@ def _write(frame: FrameType, owner: object, name: str, change: Change, new: Any,
         change = change._replace(remedy=remedies.for_shim(shim))
     elif route.passes_other_packages or len(route.through_libraries) > depth:
         return False
+    elif any(watched.is_internal(module_of(each)) for each in route.through_libraries[-1:]):
+        return False
     history.write(frame, owner, name, change._replace(through=route.function()), new, old)
     return True
 
 
 @at_start("os", "_Environ.__getitem__")
 def _reading_a_variable(frame: FrameType) -> None:
-    if (name := _variable_in(frame)) and history.is_new_read((_ENVIRONMENT, name)):
+    if (name := _variable_in(frame)) and history.is_new_read(_ENVIRONMENT, name):
         history.read(frame, [(_ENVIRONMENT, name)])
 
 
@@ -71,7 +73,7 @@ def _making_a_tensor(with_dtype: set[int], frame: FrameType, function: Any, firs
     is_factory = type(function) is BuiltinFunctionType and function.__name__ in _FACTORIES
     if not is_factory or function.__module__ != "torch" or frame.f_lasti in with_dtype:
         return False
-    if history.is_new_read(watched.DEFAULT_DTYPE):
+    if history.is_new_read(SETTINGS, watched.DEFAULT_DTYPE):
         history.read(frame, [(SETTINGS, watched.DEFAULT_DTYPE)])
     return True
 
@@ -96,9 +98,9 @@ def swapper_at(site: Site) -> Handler:
 def _swapping(site: Site, frame: FrameType) -> bool:
     owner = sys.modules.get(module_of(frame)) if site.action == "store global" else resolve(frame, site.owner)
     name, new = resolve(frame, site.name), resolve(frame, site.value)
-    if type(name) is not str:
+    if type(name) is not str or type(owner).__module__ == watched.CONFIG_CLASSES:
         return False
-    if str(type(owner).__module__).startswith(watched.SETTINGS_OBJECTS):
+    if str(type(owner).__module__).startswith("torch.backends"):
         return _storing_a_setting(frame, owner, name, new)
     if issubclass(type(owner), ModuleType):
         home = label = history.attributes_of(owner).get("__name__", "")
@@ -119,7 +121,7 @@ def _swapping(site: Site, frame: FrameType) -> bool:
 
 
 def _using(owner: object, name: str, frame: FrameType) -> None:
-    if history.is_new_read((id(owner), name, _using)):
+    if history.is_new_read(owner, f".{name}"):
         history.read(frame, [(owner, name)])
 
 
@@ -130,6 +132,6 @@ def _storing_a_setting(frame: FrameType, owner: object, name: str, new: object) 
             old = getattr(owner, name)
         except (AttributeError, RuntimeError):
             old = UNKNOWN
-        change = Change("setting", label, "", remedies.SETTING, reaches_calls=label.startswith("torch.backends"))
+        change = Change("setting", label, "", remedies.SETTING)
         _write(frame, SETTINGS, label, change, new, old, _SETTER_DEPTH)
     return True

@@ -7,7 +7,7 @@ from inspect import signature
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from ftsafe.stress import Trial
-from ftsafe.stress.models import tiny_llama
+from ftsafe.stress.models import unseeded_llama
 from ftsafe.stress.scenarios._switches import check_switch
 
 
@@ -22,7 +22,7 @@ def scenario(trial: Trial) -> None:
 
     def builds_fused() -> bool:
         # Unlike from_config, the constructor applies no patches of its own.
-        return type(tiny_llama().model.layers[0].mlp) is FusedMLP
+        return type(unseeded_llama().model.layers[0].mlp) is FusedMLP
 
     mapping = {"LlamaMLP": FusedMLP}
     if signature(patching.apply_patches).parameters:

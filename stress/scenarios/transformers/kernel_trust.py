@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from transformers.integrations import hub_kernels
 
 from ftsafe.stress import Trial
-from ftsafe.stress.models import tiny_llama
+from ftsafe.stress.models import unseeded_llama
 from ftsafe.stress.scenarios._switches import check_switch
 
 
@@ -21,5 +21,5 @@ def scenario(trial: Trial) -> None:
 
     with mock.patch.object(PreTrainedModel, "_check_and_adjust_attn_implementation", note_trust):
         check_switch(
-            trial, hub_kernels.allow_all_hub_kernels, lambda: tiny_llama().trusts_kernels, "trust in any kernel"
+            trial, hub_kernels.allow_all_hub_kernels, lambda: unseeded_llama().trusts_kernels, "trust in any kernel"
         )

@@ -3,7 +3,7 @@
 from transformers import modeling_utils
 
 from ftsafe.stress import Trial
-from ftsafe.stress.models import tiny_llama
+from ftsafe.stress.models import unseeded_llama
 from ftsafe.stress.scenarios._switches import check_switch
 
 
@@ -12,7 +12,7 @@ def scenario(trial: Trial) -> None:
         trial.skip("this version has no no_tie_weights")
 
     def builds_untied() -> bool:
-        model = tiny_llama(tie_word_embeddings=True)
+        model = unseeded_llama(tie_word_embeddings=True)
         return model.lm_head.weight is not model.model.embed_tokens.weight
 
     check_switch(trial, modeling_utils.init.no_tie_weights, builds_untied, "an untied head")
