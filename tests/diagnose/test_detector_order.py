@@ -111,6 +111,19 @@ def test_a_signal_orders_what_came_before_it_only(races, handle):
     assert len(races) == 1
 
 
+def test_a_list_of_spares_orders_those_who_take_the_same_one(races, handle):
+    spares, results = [handle], []
+
+    def borrow(p):
+        results.append((mine := spares.pop())(p))
+        spares.append(mine)
+
+    unordered(lambda: borrow(0.1), lambda: borrow(0.2))
+    assert races == []
+    unordered(lambda: results.append(handle(0.1)), lambda: results.append(handle(0.2)))
+    assert len(races) == 1
+
+
 def test_a_barrier_and_a_condition_order(races, handle):
     barrier, changed, done = threading.Barrier(2), threading.Condition(), []
 

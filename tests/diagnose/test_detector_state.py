@@ -132,6 +132,20 @@ def test_calls_and_stores_that_change_nothing_do_not_race(app, races):
     assert races == []
 
 
+def test_filling_in_what_is_missing_and_saving_do_not_race(app, races, tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_DEFAULT", "")
+    del os.environ["MY_DEFAULT"]
+
+    def handle():
+        os.environ.setdefault("MY_DEFAULT", "1")
+        if app.model.generation_config.min_new_tokens is None:
+            app.model.generation_config.min_new_tokens = 1
+        return generate(app), os.environ["MY_DEFAULT"]
+
+    unordered(handle, lambda: app.model.save_pretrained(tmp_path), handle)
+    assert races == []
+
+
 def test_what_a_call_does_not_read_does_not_race_with_it(app, races):
     def handle(side):
         with app.lock:

@@ -14,7 +14,10 @@ def test_the_threaded_run_is_byte_identical_to_the_serial_one_and_loads(tmp_path
     letters = Tokenizer(models.BPE({chr(code): code for code in range(VOCABULARY)}, []))
     PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(source)
 
-    done = run_python(CHECKOUT / "examples" / "quantize.py", output, "--model", source, "--workers", 3, "--check")
+    watched = ["-m", "ftsafe", "run", "--detect"]  # which must find no race
+    done = run_python(
+        *watched, CHECKOUT / "examples" / "quantize.py", output, "--model", source, "--workers", 3, "--check"
+    )
     assert done.returncode == 0 and "byte-identical" in done.stdout, done.stderr
     assert "14/14" in done.stderr
 

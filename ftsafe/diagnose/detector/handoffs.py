@@ -25,6 +25,8 @@ class Handoff(NamedTuple):
 
 _handoffs: SideTable[Handoff] = SideTable(lambda: Handoff(Channel(), Channel(), (), False))
 _deques = SideTable(Channel)
+_lists: dict[int, Channel] = {}
+_MOST_LISTS = 4096
 _ended_threads = Channel()
 
 
@@ -56,15 +58,16 @@ def _starting_a_thread(frame: FrameType) -> None:
 @at_start("threading", "Thread._bootstrap_inner")
 def _thread_begins(frame: FrameType) -> None:
     thread = frame.f_locals["self"]
-    if (handoff := _handoffs.get(thread)) is not None:
+    if (handoff := _handoffs.get(thread)) is not None and not clocks.line().is_watched:  # gevent's share a real one
         clocks.begin_line(own := Actor(thread.name, handoff.stack), handoff.ended)
         own.acquire(handoff.before)
 
 
 @at_start("threading", "Thread._delete")
 def _thread_ends(frame: FrameType) -> None:
+    if (here := clocks.line()).ended is not _handoffs[frame.f_locals["self"]].ended:
+        return
     end_job()
-    here = clocks.line()
     here.own.acquire(here.ended)
     here.own.release(_ended_threads)
     here.own.retire(here.ended)
@@ -125,10 +128,20 @@ def _plan_deques(frame: FrameType, origin: Origin, plan: Plan) -> None:
 
 
 def _using_a_deque(frame: FrameType, function: Any, owner: object) -> bool:
-    if type(function) is not MethodDescriptorType or function.__objclass__ is not deque:
+    """Their ends are atomic, so they serve as queues. So does a list, as a stock of spares: taken from, then put back."""
+    if type(function) is not MethodDescriptorType or function.__objclass__ not in (deque, list):
         return False
-    (Channel.acquire if function.__name__.startswith("pop") else Channel.release)(_deques[owner])
-    return True
+    takes = function.__name__.startswith("pop")
+    if function.__objclass__ is deque:
+        channel: Channel | None = _deques[owner]
+    elif (channel := _lists.get(id(owner))) is None and takes:
+        if len(_lists) > _MOST_LISTS:  # nothing tells of a list's end, so forget those that passed nothing on
+            for key in [key for key, each in _lists.copy().items() if not each] or list(_lists)[: _MOST_LISTS // 2]:
+                _lists.pop(key, None)
+        channel = _lists.setdefault(id(owner), Channel())
+    if channel is not None:
+        channel.acquire() if takes else channel.release()
+    return channel is not None
 
 
 class _Callback:

@@ -14,7 +14,7 @@ An access is recorded before it is compared, so of two that come at once, one se
 import threading
 from collections.abc import Callable, Iterable
 from enum import Enum
-from types import CellType, FrameType, FunctionType, ModuleType, NoneType
+from types import CellType, FrameType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, NamedTuple
 
 from ftsafe._patching.side_table import SideTable
@@ -56,6 +56,8 @@ class Change(NamedTuple):
     reaches_calls: bool = True
     meets_reads: bool = True
     meets_writes: bool = True
+    fills_a_gap: bool = False
+    """As in `if x.y is None: x.y = ...`. Whoever comes later has looked, and found it done."""
 
 
 class Conflict(NamedTuple):
@@ -145,7 +147,7 @@ def read(frame: FrameType, things: Iterable[tuple[object, str]]) -> None:
             if version is None:
                 continue
             change = version.change
-            is_read = change.meets_reads and (name != ANY or change.reaches_calls)
+            is_read = change.meets_reads and not change.fills_a_gap and (name != ANY or change.reaches_calls)
             if (
                 is_read
                 and not _agrees(actor, record.stored[changed], version)
@@ -182,7 +184,13 @@ def write(frame: FrameType, owner: object, name: str, change: Change, new: Any =
 def is_same(new: object, old: object) -> bool:
     if new is UNKNOWN or old is UNKNOWN:
         return False
+    if type(new) is type(old) is MethodType:
+        return new == old
     return new is old or ((value := _comparable(new)) is not UNKNOWN and value == _comparable(old))
+
+
+def is_plain(value: object) -> bool:
+    return _comparable(value) is not UNKNOWN
 
 
 def _comparable(value: Any, depth: int = 3) -> object:

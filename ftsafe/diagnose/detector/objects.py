@@ -21,7 +21,7 @@ from ftsafe.diagnose.detector import history, remedies
 from ftsafe.diagnose.detector.events import Plan, add_start, at_return, at_start, planner, plans
 from ftsafe.diagnose.detector.history import ANY, UNKNOWN, Change, attributes_of
 from ftsafe.diagnose.detector.origins import Origin, Route, is_library_class, origin_of, outward
-from ftsafe.diagnose.detector.sites import Site, attribute, resolve
+from ftsafe.diagnose.detector.sites import Site, attribute, resolve, sites_in
 
 Kind = Literal["module", "config", "generation config", "tokenizer", "processor", "pipeline", "scheduler", ""]
 
@@ -48,6 +48,8 @@ _READ_BY_DECODERS = ("clean_up_tokenization_spaces", "vocabulary")
 _BACKEND_OPTIONS = "truncation and padding"
 _STORERS = ("__setattr__", "__delattr__")
 _BOOKKEEPING = {"call_count", "_in_target_context_manager", "_decode_use_source_tokenizer", "_is_hf_initialized"}
+_BOOKKEEPING |= {"prepare_inputs_for_generation", "_prepare_encoder_decoder_kwargs_for_generation"}  # peft's
+_NOTED_BY_SAVING = {"dtype", "torch_dtype", "architectures", "transformers_version", "auto_mapping"}
 _MADE_UP = re.compile(r"training|vocabulary|forward hooks|\w+_token(s|_id|_ids|s_ids)?")
 """What calls read, although no class's code spells it."""
 
@@ -229,10 +231,15 @@ def changed(
     if history.is_same(new, old) and not history.has_changed(owner, name):
         return
     kind, route, is_in_a_call = kind_of(owner), Route(frame), _is_in_a_call(frame)
-    if (is_in_a_call and route.passes_ftsafe and not _is_users_store(frame)) or _is_kept_apart(kind, frame):
+    storer = _storer(frame)
+    is_users = origin_of(storer) == "user"
+    if not is_users and ((is_in_a_call and route.passes_ftsafe) or ("config" in kind and name in _NOTED_BY_SAVING)):
         return
-    # What a call first stores where there was nothing is most often a cache, or what every call stores.
-    is_first = is_in_a_call and _is_nothing(old) and not (is_weight or " " in name or history.has_changed(owner, name))
+    if _is_kept_apart(kind, frame):
+        return
+    is_new = not (is_weight or " " in name or history.has_changed(owner, name))
+    # A call's first store is most often a cache, or what every call stores, as `self.eval()` does.
+    is_first = is_new and is_in_a_call and (_is_nothing(old) or (not is_users and history.is_plain(new)))
     through = route.function()
     change = Change(
         "weights" if is_weight else "attribute",
@@ -242,6 +249,7 @@ def changed(
         reaches_calls=is_weight or "config" in kind or _reaches_calls(owner, name),
         meets_reads=not is_first,
         meets_writes=meets_writes and not is_first,
+        fills_a_gap=is_new and is_users and old is None and _reads_first(storer, name),
     )
     history.write(frame, owner, name, change, new, old)
 
@@ -254,9 +262,14 @@ def _dotted(owner: object, name: str) -> str:
     return f"{type(owner).__name__}.{name}"
 
 
-def _is_users_store(frame: FrameType) -> bool:
+def _storer(frame: FrameType) -> FrameType:
     stores = (each for each in outward(frame) if each.f_code.co_name not in _STORERS and origin_of(each) != "ftsafe")
-    return origin_of(next(stores, frame)) == "user"
+    return next(stores, frame)
+
+
+def _reads_first(frame: FrameType, name: str) -> bool:
+    loads = (site for site in sites_in(frame.f_code) if site.action == "load" and site.offset < frame.f_lasti)
+    return any(site.name[0][1] in (name, f"{name}_id") for site in loads)
 
 
 def _is_gated_by_shims(frame: FrameType) -> bool:

@@ -41,7 +41,8 @@ def _write(frame: FrameType, owner: object, name: str, change: Change, new: Any,
 
 @at_start("os", "_Environ.__getitem__")
 def _reading_a_variable(frame: FrameType) -> None:
-    if (name := _variable_in(frame)) and history.is_new_read(_ENVIRONMENT, name):
+    is_default = frame.f_back is not None and frame.f_back.f_code.co_name == "setdefault"
+    if not is_default and (name := _variable_in(frame)) and history.is_new_read(_ENVIRONMENT, name):
         history.read(frame, [(_ENVIRONMENT, name)])
 
 
@@ -49,6 +50,7 @@ def _reading_a_variable(frame: FrameType) -> None:
 def _writing_a_variable(frame: FrameType) -> None:
     if name := _variable_in(frame):
         change = Change("environment", f"os.environ[{name!r}]", "", remedies.ENVIRONMENT)
+        change = change._replace(fills_a_gap=frame.f_back is not None and frame.f_back.f_code.co_name == "setdefault")
         old = vars(os.environ)["_data"].get(os.environ.encodekey(name))
         _write(frame, _ENVIRONMENT, name, change, frame.f_locals.get("value"), old and os.environ.decodevalue(old), 0)
 
