@@ -6,7 +6,7 @@ sends no events while a handler runs. No exception of a handler's reaches the pr
 
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ftsafe._patching.side_table import SideTable
 from ftsafe._process.monitoring import DISABLE, Monitor, frame_of, restart
@@ -55,8 +55,10 @@ def at_return(module: str, *functions: str) -> Callable[[AnyHandler], AnyHandler
     return _register(module, functions, lambda plan: plan.returns)
 
 
-def _register(module: str, functions: tuple[str, ...], among: Callable[[Plan], list[Handler]]) -> Any:
-    def register(handler: Handler) -> Handler:
+def _register(
+    module: str, functions: tuple[str, ...], among: Callable[[Plan], list[Handler]]
+) -> Callable[[AnyHandler], AnyHandler]:
+    def register(handler: AnyHandler) -> AnyHandler:
         for function in functions:
             among(_named.setdefault((module, function), Plan())).append(handler)
         return handler
@@ -140,7 +142,12 @@ def _failed(error: Exception) -> object:
     return None
 
 
-CALLBACKS = {"PY_START": _on_start, "PY_RETURN": _on_return, "CALL": _on_call, "INSTRUCTION": _on_instruction}
+CALLBACKS: dict[str, Handler] = {
+    "PY_START": _on_start,
+    "PY_RETURN": _on_return,
+    "CALL": _on_call,
+    "INSTRUCTION": _on_instruction,
+}
 monitor = Monitor(**CALLBACKS)
 
 

@@ -106,6 +106,17 @@ def _job_ends(frame: FrameType, result: object) -> None:
     end_job()
 
 
+@at_start("ftsafe.pool.task", "Task.end")
+def _ending_a_task(frame: FrameType) -> None:
+    _handoffs[frame.f_locals["self"]].ended.release()
+
+
+@at_return("ftsafe.pool.task", "Task.result")
+def _saw_a_task_end(frame: FrameType, result: object) -> None:
+    """A DevicePool's future gives a result that is ready without taking its lock."""
+    _handoffs[frame.f_locals["self"]].ended.acquire()
+
+
 @at_return(Claim.__module__, "Claim.acquire")
 def _entered_a_block(frame: FrameType, result: object) -> None:
     """The claims that the shims take pass no order on: to keep out of each other's way is not to take turns."""
@@ -128,7 +139,7 @@ def _plan_deques(frame: FrameType, origin: Origin, plan: Plan) -> None:
 
 
 def _using_a_deque(frame: FrameType, function: Any, owner: object) -> bool:
-    """Their ends are atomic, so they serve as queues. So does a list, as a stock of spares: taken from, then put back."""
+    """Its ends are atomic, so it serves as a queue. So does a list of spares, which are taken and then put back."""
     if type(function) is not MethodDescriptorType or function.__objclass__ not in (deque, list):
         return False
     takes = function.__name__.startswith("pop")

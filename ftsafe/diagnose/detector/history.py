@@ -158,16 +158,16 @@ def read(frame: FrameType, things: Iterable[tuple[object, str]]) -> None:
 
 def write(frame: FrameType, owner: object, name: str, change: Change, new: Any = UNKNOWN, old: Any = UNKNOWN) -> None:
     if not clocks.line().is_watched:
-        return
+        return None
     actor = clocks.current()
     record, value = _touched(owner, actor), _comparable(new)
     last = record.versions.get(name)
     if is_same(new, old) or (last is not None and value is not UNKNOWN and value == last.value):
         if last is not None:
             _note_store(actor, record, name, last.value)
-        return
+        return None
     if is_importing(frame):
-        return
+        return None
     _note_store(actor, record, name, value := object() if value is UNKNOWN else value)
     access = _access(actor, frame, is_write=True)
     record.versions[name] = _Version(value, change, access)

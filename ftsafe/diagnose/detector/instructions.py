@@ -5,7 +5,7 @@ import sys
 from inspect import CO_OPTIMIZED
 from types import FrameType
 
-from ftsafe.diagnose.detector.events import Plan, planner
+from ftsafe.diagnose.detector.events import Handler, Plan, planner
 from ftsafe.diagnose.detector.objects import reader_at
 from ftsafe.diagnose.detector.origins import Origin, module_of, shim_for
 from ftsafe.diagnose.detector.process_state import swapper_at
@@ -24,6 +24,7 @@ def _plan(frame: FrameType, origin: Origin, plan: Plan) -> None:
     is_function = bool(code.co_flags & CO_OPTIMIZED)
     if not (is_users or merges or (is_function and (_SETTER.fullmatch(code.co_name) or shim_for(frame)))):
         return
+    handler: Handler | None
     for site in sites_in(code):
         if site.action == "load":
             handler = reader_at(site, frame) if is_users else None

@@ -67,7 +67,7 @@ def _class_of(self: object) -> type:
 
 class Lock(metaclass=_LikePlain):
     _plain, _channel, _new_plain = _thread.LockType, Channel(), _thread.allocate_lock
-    __class__ = property(_class_of)  # type: ignore[assignment]
+    __class__ = property(_class_of)
     _lock: _thread.LockType
 
     def __new__(cls) -> Any:
@@ -196,11 +196,20 @@ class SimpleQueue(_PlainQueue[Any], metaclass=_LikePlain):  # type: ignore[misc,
         return SimpleQueue.get(self, False)
 
 
+@at_start("threading", "Event.set")
+def _raising_the_flag(frame: FrameType) -> None:
+    _channel_of_event(frame).release()
+
+
 @at_return("threading", "Event.is_set")
 def _saw_the_flag(frame: FrameType, is_set: object) -> None:
+    """It takes no lock, so it may see the flag before `set` has released its own."""
+    _channel_of_event(frame).acquire()
+
+
+def _channel_of_event(frame: FrameType) -> Channel:
     lock = getattr(vars(frame.f_locals["self"]).get("_cond"), "_lock", None)
-    if type(lock) is Lock:
-        lock._channel.acquire()
+    return lock._channel if type(lock) is Lock else Channel()
 
 
 @at_start("multiprocessing.connection", "Connection._send_bytes")

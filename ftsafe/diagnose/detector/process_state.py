@@ -31,9 +31,11 @@ def _write(frame: FrameType, owner: object, name: str, change: Change, new: Any,
         return False
     if shim := route.shim():
         change = change._replace(remedy=remedies.for_shim(shim))
-    elif route.passes_other_packages or len(route.through_libraries) > depth:
-        return False
-    elif any(watched.is_internal(module_of(each)) for each in route.through_libraries[-1:]):
+    elif (
+        route.passes_other_packages
+        or len(route.through_libraries) > depth
+        or any(watched.is_internal(module_of(each)) for each in route.through_libraries[-1:])
+    ):
         return False
     history.write(frame, owner, name, change._replace(through=route.function()), new, old)
     return True
