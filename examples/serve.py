@@ -3,7 +3,7 @@
     ftsafe run examples/serve.py --port 8000 [--generator NAME] [--weights v2=FOLDER] [--adapter legal=FOLDER]
 
 Each answer is the one that the request would get alone, from one version of the weights, which the answer names.
-/docs describes the endpoints. It needs fastapi, uvicorn and peft, and the models download on first use.
+/docs lists the endpoints. It needs fastapi, uvicorn, peft and prometheus-client. The models download on first use.
 
 Without --port it checks itself: it serves a mix of requests on many threads at once, from cold, and then the same
 requests one at a time. The exit status is 1 if any answer differs. `--stock` shows what happens without ftsafe.
@@ -24,8 +24,9 @@ from http.client import HTTPConnection
 import torch
 import uvicorn
 from fastapi import FastAPI, HTTPException
-from fastapi.responses import StreamingResponse
+from fastapi.responses import Response, StreamingResponse
 from peft import PeftModel
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from pydantic import BaseModel, Field
 from transformers import AsyncTextIteratorStreamer, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
@@ -192,6 +193,8 @@ def make_app(versions, adapters, encoder_name, sharing=Shared):
     get_generator = app.state.get_generator = once(lambda: Generator(versions, adapters, sharing))
     get_encoder = once(lambda: Encoder(encoder_name))
     producers = set()  # the event loop holds its tasks weakly
+    registry = CollectorRegistry()
+    registry.register(ftsafe.PrometheusCollector())
 
     def prepare(question):
         generator = get_generator()
@@ -257,6 +260,11 @@ def make_app(versions, adapters, encoder_name, sharing=Shared):
         async with generator.sharing.writing():
             await asyncio.to_thread(generator.replace, order.version, weights)
         return {"version": order.version}
+
+    @app.get("/metrics")
+    async def metrics():
+        """Say what ftsafe has made wait. It needs no worker, so it answers even if they are all stuck."""
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
 

@@ -12,7 +12,7 @@ import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 import ftsafe
-from ftsafe._models import turns_taken
+from ftsafe._models.history import turns_taken
 
 PARALLEL, TAKES_TURNS, WRONG, NOT_RUN = "is parallel", "takes turns", "is wrong", "does not run small on stock"
 THREADS, ROUNDS = 4, 2

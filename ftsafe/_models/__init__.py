@@ -21,7 +21,3 @@ Read in this order:
     replica_sets  which replicas belong to which model
     per_thread    a replica for each thread
 """
-
-from ftsafe._models.history import turns_taken
-
-__all__ = ["turns_taken"]

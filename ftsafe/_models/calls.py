@@ -12,7 +12,7 @@ traced as a part of a larger compiled function, it is left out.
 """
 
 from _thread import get_ident
-from collections.abc import Callable, Generator, Set
+from collections.abc import Callable, Generator, Sequence, Set
 from inspect import GEN_CREATED, getgeneratorstate
 from time import monotonic, sleep
 from types import GeneratorType
@@ -21,6 +21,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from ftsafe._errors import log
 from ftsafe._models import barriers
 from ftsafe._models.access_sets import Odds, Prediction, Tree, access_of_block, access_of_call, predict, tree_of_call
 from ftsafe._models.conditions import may_write
@@ -136,6 +137,7 @@ class Call(barriers.Watched):
     _access: _Deferred | None
     _picture: dict[int, object] | None = None
     _turns: tuple[Write, ...] = ()
+    _news: Sequence[str] = ()
     _is_first = _has_walked = False
     _settings: object = None
     _written: Set[object] = _NOBODY
@@ -187,6 +189,8 @@ class Call(barriers.Watched):
             self.release()
             # A context may list the claim for long, and must not keep the model alive.
             self.mode, self._access, self.target, self.own_values = _NOTHING, None, None, None
+        if self._news:
+            log("turns", f"{self.what} takes turns: {'; '.join(self._news)}")
         if self.stored and self.has_written and has_returned and self.history.is_shared:
             warn_if_state_lasts(self.history, self.kind.entry, self.stored)
 
@@ -229,7 +233,7 @@ class Call(barriers.Watched):
         kind, found = self.kind, self._access and self._access.found
         has_unseen_writes = self.look_for_unseen_writes()
         if reasons := (*self._turns, *(found.reasons if found else ()), *kind.writes):
-            kind.count_turn(reasons)
+            self._news = kind.count_turn(reasons)
         if has_unseen_writes:
             kind.unseen_writes += 1
         elif has_returned and not self.has_written and kind.unseen_writes < _PICTURES_TO_BE_SURE:

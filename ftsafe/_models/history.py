@@ -47,11 +47,13 @@ class Kind:
         self.reasons: dict[str, None] = {}
         self._patience = self._calls_left = 1
 
-    def count_turn(self, writes: tuple[Write, ...]) -> None:
+    def count_turn(self, writes: tuple[Write, ...]) -> list[str]:
+        """Return the reasons that are new."""
         self.turns += 1
-        for write in writes:
-            if len(self.reasons) < _MOST_REASONS:
-                self.reasons[write.reason] = None
+        new = [*{write.reason: None for write in writes if write.reason not in self.reasons}]
+        del new[max(_MOST_REASONS - len(self.reasons), 0) :]
+        self.reasons.update(dict.fromkeys(new))
+        return new
 
     def wrote(self, write: Write) -> None:
         """Have these calls take turns until some in a row have only read: more of them after each relapse."""
@@ -127,7 +129,6 @@ histories = _Histories()
 def turns_taken() -> list[dict[str, Any]]:
     """Return a record for each living shared object that has been called.
 
-    Each has the `model`'s class name and its `turns`: for each `call` that took any, the `count` and the `reasons`.
     A call counts if it needed the object to itself, whether or not anybody had to wait. One that is merely predicted
     to write counts only if another call was about.
     """

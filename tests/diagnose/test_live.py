@@ -122,6 +122,30 @@ def test_prometheus_gets_the_same_figures_with_names_as_text(lock):
     ]
 
 
+def test_a_models_turns_are_counted_and_each_reason_is_logged_once(caplog):
+    class Counting:
+        calls = 0
+
+        def count(self):
+            self.calls += 1
+
+        def read(self):
+            return self.calls
+
+    caplog.set_level(logging.INFO, "ftsafe")
+    (registry := CollectorRegistry()).register(ftsafe.PrometheusCollector())
+    counting = ftsafe.share(Counting())
+    for _ in range(3):
+        counting.count()
+        counting.read()
+    [record] = [each for each in json.loads(json.dumps(ftsafe.stats()))["models"] if each["model"] == "Counting"]
+    assert record["turns"] == [{"call": "count()", "count": 3, "reasons": ["Counting stores calls in count()"]}]
+    assert registry.get_sample_value("ftsafe_model_turns_total", {"model": "Counting", "call": "count()"}) == 3
+    assert [(each.ftsafe_event, each.getMessage()) for each in caplog.records] == [
+        ("turns", "Counting.count() takes turns: Counting stores calls in count()")
+    ]
+
+
 STUCK = """
 import os, signal, threading, time
 signal.signal(signal.SIGUSR2, lambda *_: released.set())

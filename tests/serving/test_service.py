@@ -1,9 +1,11 @@
 """examples/serve.py under uvicorn, over a local socket."""
 
+import re
 import runpy
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from urllib.request import urlopen
 
 import pytest
 
@@ -41,6 +43,17 @@ def test_every_answer_is_that_of_a_serial_run(service):
     assert [answer for client in everyone for answer in client.wrong] == []
     assert service.serial_run() == alone
     assert service.complaints() == ""
+
+
+def test_the_metrics_count_a_swap(service):
+    def entries():
+        with urlopen(f"http://127.0.0.1:{service.port}/metrics", timeout=clients.LIMIT) as response:
+            return float(re.search(r'^ftsafe_lock_entries_total{lock="the model"} (.+)', response.read().decode(), re.M)[1])
+
+    service.ask("/generate", {"text": "w1"})
+    before = entries()
+    service.ask("/swap", {"version": "v1"})
+    assert entries() > before
 
 
 def test_each_adapter_changes_the_answer_and_a_stream_adds_up_to_it(service):

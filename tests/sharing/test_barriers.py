@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import ftsafe
-from ftsafe._models import barriers, turns_taken
+from ftsafe._models import barriers
 from ftsafe._models.calls import models
 from support import LIMIT, NO_STALLS, elsewhere, run_program, spawn, wait_until
 
@@ -52,7 +52,7 @@ def model_with(body):
 
 
 def turns_of(model):
-    return [record for record in turns_taken() if record["model"] == type(model).__name__][-1]["turns"]
+    return [record for record in ftsafe.stats()["models"] if record["model"] == type(model).__name__][-1]["turns"]
 
 
 @pytest.mark.parametrize(

@@ -47,8 +47,9 @@ class PrometheusCollector:
             yield metric
 
         turns = Counter[tuple[str, str]]()
-        for each in now["models"]:
-            turns[each["model"], each["call"]] += each["turns"]
+        for model in now["models"]:
+            for each in model["turns"]:
+                turns[model["model"], each["call"]] += each["count"]
         metric = self._core.CounterMetricFamily("ftsafe_model_turns", "Calls that ran alone.", labels=["model", "call"])
         for labels, number in turns.items():
             metric.add_metric(labels, number)

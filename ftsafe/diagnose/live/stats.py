@@ -1,10 +1,10 @@
 """The lock manager's own tables, as plain data."""
 
-import sys
 import threading
 from time import monotonic
 from typing import Any
 
+from ftsafe._models.history import turns_taken
 from ftsafe._process import counters
 from ftsafe._process.fork import ForkAware
 from ftsafe._sync.lock import Claim, Lock
@@ -15,8 +15,9 @@ def stats() -> dict[str, Any]:
 
     `locks` has, for each lock by name, the `entries` that have ended and their `seconds_held`, the `waits` that have
     ended and their `seconds_waited`, the numbers of `stalls`, `timeouts` and `deadlocks`, and the `holders` and
-    `waiters` of this moment, each with `what`, `thread` and `seconds`. `models` has, for each living model, the calls
-    that took turns, and why.
+    `waiters` of this moment, each with `what`, `thread` and `seconds`. `models` has a record for each living shared
+    object that has been called: the `model`'s class name and its `turns`, which are the `count` and the `reasons` for
+    each `call` that took any.
     """
     locks: dict[str, dict[str, Any]] = {}
     living, now = living_locks(), monotonic()  # first, so that each has its counters below
@@ -26,8 +27,7 @@ def stats() -> dict[str, Any]:
         waits = [(claim, wait.began) for claim in lock.queue.copy() if (wait := claim.wait)]
         for role, claims in (("holders", lock.holders.copy().items()), ("waiters", waits)):
             locks[lock.name][role] += [_describe(claim, max(now - (since or now), 0)) for claim, since in claims]
-    models = sys.modules.get("ftsafe._models.turns")  # it imports torch, and without it no call has taken turns
-    return {"locks": locks, "models": getattr(models, "turns_taken", list)()}
+    return {"locks": locks, "models": turns_taken()}
 
 
 def living_locks() -> list[Lock]:
