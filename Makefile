@@ -7,7 +7,7 @@ BENCHMARKS = startup overhead scaling service loading sharing locks scopes pool 
 SET_UP = python=$$(python3 tools/stack.py "$(STACK)") && \
 	if $$python -VV | grep -q free-threading; then export PYTHON_GIL=0; fi &&
 
-.PHONY: test stress lint bench soak upstream versions architectures catalogue detection
+.PHONY: test stress lint bench soak upstream versions architectures catalogue reference detection
 
 test:
 	@$(SET_UP) $$python -m pytest -q -n 2 $(ARGS)
@@ -21,5 +21,5 @@ lint:
 bench:
 	@$(SET_UP) for topic in $(or $(ARGS),$(BENCHMARKS)); do $$python benchmarks/$$topic.py || exit; done
 
-soak upstream versions architectures catalogue detection:
+soak upstream versions architectures catalogue reference detection:
 	@$(SET_UP) $$python tools/$@.py $(ARGS)

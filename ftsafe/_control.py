@@ -23,11 +23,9 @@ _registry = Registry(SHIMS, load_apply)
 def install(only: Names = None, skip: Names = None, strict: bool = False) -> None:
     """Turn shims on: at once for libraries already imported, and during the import for the rest.
 
-    `only` and `skip` take shim or library names, as a list or a comma-separated string, and default to
-    FTSAFE_ONLY and FTSAFE_SKIP. A second call adds to the first, and turns off what it skips.
-
-    With `strict`, a shim that finds its target reshaped raises ShimError, here or from the later import.
-    Otherwise it warns once, `status()` gives the reason, and the program goes on.
+    `only` and `skip` take shim or library names, and default to FTSAFE_ONLY and FTSAFE_SKIP. A second call adds to the
+    first, and turns off what it skips. With `strict`, a shim that cannot apply raises ShimError, here or from the later
+    import, instead of warning.
     """
     if "FTSAFE_ON_STALL" in os.environ or "FTSAFE_STALL_TIMEOUT" in os.environ:
         from ftsafe._sync import stalls
@@ -41,7 +39,7 @@ def install(only: Names = None, skip: Names = None, strict: bool = False) -> Non
 
 
 def uninstall() -> None:
-    """Undo `install()`. Blocks that are open finish as they began, and `patched()` blocks keep their shims."""
+    """Undo `install()`. Open blocks end as they began, and others' patches on top of a shim stay."""
     _registry.uninstall()
 
 
@@ -58,7 +56,7 @@ def patched(only: Names = None, skip: Names = None) -> _GeneratorContextManager[
 
 
 def status() -> dict[str, ShimStatus]:
-    """Return each shim's state by name: active, waiting, not needed, unknown, failed or off, with the reason."""
+    """Return a record for each shim, by name, with its `state`, `reason`, `hazard` and upstream `report`."""
     return _registry.status()
 
 

@@ -2,7 +2,7 @@
 
 A scenario is a file with a docstring and a function `scenario(trial)`. It runs twice, in separate processes:
 on the stock libraries and with the shims on. The threads that a Trial starts are strangers to each other: none
-inherits the scopes of the thread that started it.
+inherits the blocks of the thread that started it.
 """
 
 import math
@@ -32,8 +32,9 @@ class Skipped(BaseException):
 
 @dataclass
 class Trial:
+    """What a scenario is given. It has an empty `folder`, a `seed`, and `shimmed`, which says whether ftsafe is on."""
+
     folder: Path
-    """An empty scratch folder."""
     shimmed: bool = False
     threads: int = 4
     seconds: float = 0.5
@@ -68,10 +69,11 @@ class Trial:
         self.expect(identical(got, want), fault)
 
     def skip(self, reason: str) -> NoReturn:
+        """End the scenario, which does not apply here."""
         raise Skipped(reason)
 
     def opt_in(self, with_ftsafe: Block, without: Block = nullcontext) -> AbstractContextManager[Any]:
-        """Return the block that a program would use: one of ftsafe's scopes, or what it does on stock."""
+        """Return the block that a program would use under ftsafe, or on stock."""
         return with_ftsafe() if self.shimmed else without()
 
     def device(self, *, simulated: bool = True) -> str:
@@ -184,10 +186,7 @@ class Trial:
         check: Callable[..., object] | None = None,
         schedules: int = 60,
     ) -> None:
-        """Try `schedules` interleavings, as `ftsafe.stress.explore` does. In them a failed `expect` fails the run.
-
-        The budget is a count, so the verdict is the same on any machine.
-        """
+        """Try `schedules` interleavings with the explorer. In them a failed `expect` fails the run."""
         if sys.version_info < (3, 12):
             self.skip("the explorer needs Python 3.12 or later")
         from ftsafe.stress.explorer import api, tokens

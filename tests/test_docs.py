@@ -1,13 +1,14 @@
-"""The manual's examples run, its links lead somewhere, and its catalogue is the registry's."""
+"""The manual's examples run, its links lead somewhere, and its generated pages are current."""
 
 import re
 import runpy
 
 import pytest
 
+import ftsafe.stress
 from support import CHECKOUT, run_python
 
-PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "CONTRIBUTING.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 
 
 def examples_in(page):
@@ -24,9 +25,30 @@ def test_a_pages_examples_run_in_order(page, tmp_path):
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     targets = {page: re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()) for page in PAGES}
     assert [(page.name, link) for page in PAGES for link in targets[page] if not (page.parent / link).exists()] == []
-    assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(targets[PAGES[0]])
+    assert {str(page.relative_to(CHECKOUT)) for page in PAGES[1:]} <= set(targets[PAGES[0]])
 
 
-def test_the_catalogue_is_current():
-    catalogue = runpy.run_path(CHECKOUT / "tools" / "catalogue.py")
-    assert catalogue["PAGE"].read_text() == catalogue["page"](), "run `make catalogue`"
+def test_links_to_headings_find_them():
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text()):
+            headings = re.findall(r"^#+ (.+)", (page.parent / name if name else page).read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], page
+
+
+@pytest.mark.parametrize("tool", ["catalogue", "reference"])
+def test_a_generated_page_is_current(tool):
+    generator = runpy.run_path(CHECKOUT / "tools" / f"{tool}.py")
+    assert generator["PAGE"].read_text() == generator["page"](), f"run `make {tool}`"
+
+
+def test_the_reference_describes_every_public_name():
+    described = dict(re.findall(r"^### `(\w+).*\n(.*)", (CHECKOUT / "docs" / "api.md").read_text(), re.MULTILINE))
+    assert list(described) == [*ftsafe.__all__, *ftsafe.stress.__all__]
+    # A dataclass without a docstring is given its signature as one.
+    assert [name for name, text in described.items() if not text or text.startswith(f"{name}(")] == []
+
+
+def test_the_readmes_race_is_mended_by_the_one_line():
+    race, _, line, right = re.findall(r"^```\w+\n(.*?)^```", PAGES[0].read_text(), re.MULTILINE | re.DOTALL)[:4]
+    done = run_python("-c", line + race)
+    assert done.stdout == right, done.stderr

@@ -55,10 +55,11 @@ class OomReport(Figures):
 
 
 def explain_oom(error: BaseException | str) -> OomReport:
-    """Set out the figures behind an out-of-memory error, and mark each cause ruled out, consistent or unknown.
+    """Return a report on an out-of-memory exception, or on its message from a log. `str()` gives it as text.
 
-    `error` is the exception, or its message from a log. For an exception the report adds this process's allocator
-    settings and pool tasks as they are now.
+    It has the `device`, and the bytes `requested`, `free`, `capacity`, `reserved`, `allocated`, `cached`, `allowed`,
+    `this_process` and `other_processes`. Each of its `causes` has a `reason` and a `verdict`: ruled out, consistent
+    (which is not proof) or unknown. For an exception it adds the allocator's `settings` and pool tasks `in_flight`.
     """
     if not isinstance(error, BaseException | str):
         raise TypeError(f"explain_oom takes an exception or its message, not {type(error).__name__}")

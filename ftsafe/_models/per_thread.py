@@ -40,11 +40,8 @@ class PerThread(Generic[Original]):
 def per_thread(original: Original, /) -> PerThread[Original]:
     """Give each thread that calls `.get()` its own replica of a module, pipeline, tokenizer or plain object.
 
-    Replicas share the original's weights and nothing else that a call can change: each has its own buffers, configs
-    and tokenizer. They never wait for each other, and each is freed with its thread.
-
-    Raises:
-        TypeError: With the reason, for what cannot be replicated.
+    Replicas share the original's weights, and each is freed with its thread. Raises TypeError, with the reason, for
+    what cannot be replicated.
     """
     kind = type(original)
     if replica_sets.get(original) is None and not is_tokenizer(kind):

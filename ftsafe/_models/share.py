@@ -31,24 +31,12 @@ _SPECIAL_CALLS = ("__call__", "__getitem__", "__setitem__", "__delitem__", "__ne
 
 
 def share(obj: Shared, /, *, harmless: Iterable[str] = ()) -> Shared:
-    """Let threads call `obj` at once, and each get the result that it would get alone.
+    """Let threads call `obj`, a module or any Python object, and each get the result that it would get alone.
 
-    Each public method of `obj`, and `obj(...)` itself, is a call. Calls that only read `obj` run in parallel. Those
-    that write to it, or to anything that its attributes lead to, take turns. A generator's call lasts until it ends or
-    is closed. If state lasts from one call to the next, turns are not enough, and a warning says so: use `per_thread`.
-
-    Works with or without `install()`. Call it before the threads start, and before taking bound methods from `obj`.
-
-    Args:
-        obj: A torch module, or an instance of any class that is written in Python.
-        harmless: The names of attributes, of `obj` or of its parts, that are only caches or statistics. Writing to
-            them, or into them, takes no turn.
-
-    Returns:
-        `obj` itself. Its type, pickle and `state_dict` are unchanged, and copies of it are not shared.
-
-    Raises:
-        TypeError: If `obj` has no method that can be intercepted, or `harmless` is not a list of names.
+    Each public method, and `obj(...)`, is a call. Calls that only read run in parallel, and those that write take
+    turns. Writes to the attributes that `harmless` names, at any depth, take none. Returns `obj` itself, with its
+    type, pickle and `state_dict` unchanged; copies are not shared. Call it before threads start, and before taking
+    bound methods from `obj`. It does not need `install()`.
     """
     names = _names_in(harmless)
     methods = _methods_of(obj)
@@ -77,17 +65,10 @@ def share(obj: Shared, /, *, harmless: Iterable[str] = ()) -> Shared:
 
 
 def takes_turns(model: Any, /, **options: Any) -> list[str]:
-    """Return why calls of `model` with these keyword arguments run one at a time, or nothing if they run in parallel.
+    """Return why calls of `model` with these keyword arguments take turns, or an empty list if they do not.
 
-    Until `model` has been called, the reasons include each store in its code, since the first call runs alone to see
-    whether they happen. From then on they are what its calls have been seen to write.
-
-    Args:
-        model: A torch module, a pipeline, or an object that was given to `share`.
-        **options: The call's keyword arguments, as far as they may matter.
-
-    Warns:
-        FtsafeWarning: If there are reasons, but nothing enforces them, because `model` is not shared.
+    Before the first call, that includes each store in its code. It warns if there are reasons that nothing enforces,
+    because `model` is not shared.
     """
     check_model(model, "takes_turns")
     history = histories[model]

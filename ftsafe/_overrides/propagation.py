@@ -39,11 +39,7 @@ LOAN.is_open, LOAN.is_inherited = True, False
 
 
 def carry(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Return `function` bound to the caller's open blocks: wherever it runs, it sees those that are still open.
-
-    It also shares the caller's locks, such as `device_lock` and `exclusive`. `Thread`, `ThreadPoolExecutor`,
-    `ThreadPool` and `DevicePool` propagate the other blocks by themselves, but not those two.
-    """
+    """Return `function` bound to the caller's blocks and locks: wherever it runs, it has those that are still open."""
     if not callable(function):
         raise TypeError(f"carry() takes a callable, not {function!r}")
     return wraps(function)(under(_lent(request.current()), function))

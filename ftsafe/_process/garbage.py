@@ -36,9 +36,10 @@ def gc_paused(after: Literal["resume", "collect"] = "resume") -> AbstractContext
 
 
 def collect() -> int:
-    """Return after a full collection that began after this call. Concurrent callers share one.
+    """Return after a full collection that began after this call, which `gc.collect()` does not promise.
 
-    The result is the number of unreachable objects that it found.
+    Concurrent callers share one, and get its number of unreachable objects. It cannot wait inside a finalizer, and
+    warns and returns if another collection's finalizers hold it up for five seconds.
     """
     return _collections.request()
 

@@ -4,6 +4,8 @@
 nothing depends on it. A staging folder's name says who owns it, and it is removed only once that owner is known to be
 gone. Saves may write side by side, and only the switch is exclusive: a save raises a flag in its own staging folder,
 and goes on if it then sees no other. A flag ends with its owner, so there is no stale lock for two waiters to break.
+
+An owner on another machine, or from before a reboot, counts as gone once its folder has been idle for a day.
 """
 
 import hashlib

@@ -25,11 +25,10 @@ def save_sharded(
 ) -> Path:
     """Write safetensors shards and their index to `folder`, in parallel, and return the path of the index.
 
-    `tensors` is a state dict or a lazy stream of `(name, tensor)`. A tied weight is stored once, under its first name,
-    and a warning gives the others.
-    An earlier checkpoint in the folder stays whole until the new one is; other files are left alone.
-    With a `torch.distributed` process `group`, every rank calls this and writes its share.
-    `fsync=True` waits for the disk, so that the switch survives a power cut as well as a killed process.
+    `tensors` is a state dict or a lazy stream of `(name, tensor)`. They fill the shards in order, and one that is
+    larger than a shard gets its own. `workers` shards are written at once: by default one for each core, up to four.
+    With a process `group`, every rank calls this and writes its share. `fsync=True` waits for the disk. A duplicate
+    name, a meta, sparse or freed tensor, a wrapper subclass and an empty input raise an error.
     """
     if workers is None:
         workers = min(os.cpu_count() or 1, _MOST_WORKERS_BY_DEFAULT)

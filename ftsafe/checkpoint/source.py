@@ -1,6 +1,7 @@
 """The caller's tensors, one at a time: checked, safe to keep until they are written, and with aliases marked.
 
 An alias is only a hint of a tie, since memory can change without torch seeing it. The writer compares the bytes.
+In a stream, tensors made under `inference_mode` are never taken for ties.
 """
 
 import sys

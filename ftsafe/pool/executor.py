@@ -29,15 +29,12 @@ _schedulers: dict[int, "weakref.ref[Scheduler]"] = {}
 
 
 class DevicePool(Executor):
-    """An Executor whose worker threads are pinned to devices.
+    """An Executor whose worker threads are pinned to devices. It does not need `install()`.
 
-    `workers` maps devices to counts, as in `{"cuda": 1, "cuda:0": 2, "cpu": 4}`; a type means each device of it.
-    `max_bytes` bounds the bytes in flight on each device, by making `submit` wait. It may also be such a mapping.
-    `empty_cache_every` empties an accelerator's cache after that many tasks.
-    `warmup(device)` runs once on each worker before the constructor returns.
-
-    A task runs under its submitter's grad, inference and autocast modes and ftsafe scopes. On CUDA it runs on its
-    worker's own stream, after what the submitter has queued. Its future completes once the device has done its work.
+    `workers` maps devices or their types to counts, as in `{"cuda": 1, "cuda:0": 2, "cpu": 4}`; by default one for
+    each accelerator and up to four for the CPU. `max_bytes`, such as `"5GB"`, `"5 GiB"` or such a mapping, bounds the
+    bytes in flight on each device. `empty_cache_every` empties an accelerator's cache after that many tasks.
+    `warmup(device)` runs on each worker before the constructor returns.
     """
 
     def __init__(
@@ -79,10 +76,9 @@ class DevicePool(Executor):
         return self._submit(self._any_lane, None, None, fn, args, kwargs)
 
     def on(self, device: Any = None, *, nbytes: int | str | None = None, after: Any = None) -> Executor:
-        """Return an Executor whose tasks run on `device`: one device, any of a type, or any at all for None.
+        """Return an Executor for one device, or any of a type, whose tasks each count `nbytes` against `max_bytes`.
 
-        Each task counts `nbytes` against `max_bytes`; by default, the size of the tensors among its arguments.
-        It starts once the event `after` has happened: a device event or a `threading.Event`.
+        They hold their worker until `after`, a device event or a `threading.Event`, has happened.
         """
         if not (
             after is None or hasattr(after, "synchronize") or (hasattr(after, "is_set") and hasattr(after, "wait"))
@@ -96,7 +92,10 @@ class DevicePool(Executor):
         self._scheduler.wait(self._lane(device).devices, timeout)
 
     def stats(self) -> dict[str, DeviceStats]:
-        """Return the counters of each device, by name."""
+        """Return each device's counters, by its name.
+
+        They are `workers`, `submitted`, `running`, `done`, `failed`, `cancelled`, `bytes_in_flight` and `cache_passes`.
+        """
         return self._scheduler.stats()
 
     def janitor_paused(self) -> AbstractContextManager[None]:

@@ -2,6 +2,8 @@
 
 It has no thread. The worker whose task makes a pass due does it, between tasks and through the device gate. If
 copies keep the gate busy, or a graph is being captured, the pass is skipped and tried again after the next task.
+
+A process that uses one CUDA GPU needs no gate. In any other, that type's copies pass the gate from then on.
 """
 
 from _thread import RLock, allocate_lock

@@ -53,7 +53,8 @@ def fix_intra_op_threads(count: int | None) -> None:
     """Give the calling thread, which must be new, `count` intra-op threads, or the default for None.
 
     A thread takes the process's default when it first asks for its number, overwriting any it was given before.
-    Setting a thread's number also sets that default, so a thread with nothing to lose puts the default back.
+    Setting a thread's number also sets that default, so a thread with nothing to lose puts the default back. An
+    unrelated thread that first uses torch in that instant gets `count` too.
     """
     with _default_threads_lock:
         default = torch.get_num_threads()

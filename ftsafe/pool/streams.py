@@ -2,7 +2,11 @@
 
 A task runs after what its submitter had queued, and ends with an event on each stream that it used. Its arguments
 are held until then, and its results are recorded on the streams that will read them, so the allocator cannot hand
-either out while a stream still needs them.
+either out while a stream still needs them. That reaches tensors in containers, dataclasses and returned modules, and
+those that the task added to an argument. The streams are the submitter's and that of whoever calls `result()`.
+
+The order after the submitter holds for CPU workers too, and on each GPU that has a tensor among the arguments. A task
+that is submitted from a capturing stream runs at once, outside the graph. Callbacks run on the default stream.
 """
 
 import dataclasses

@@ -37,15 +37,10 @@ def explore(
 ) -> Exploration:
     """Run `threads` under many interleavings, one thread at a time, until one fails or the budget is spent.
 
-    Each run calls `setup()`, then the threads, then `check()`. A thread or check that has a required parameter
-    is given what `setup` returned. A run fails if a thread raises, if `check` raises or returns a false value
-    other than None, if the threads deadlock, or if they do not end within `timeout` seconds.
-
-    The budget is `seconds`, `schedules` or both; by default five seconds. With only `schedules`, the result does
-    not depend on the machine's speed. `replay` takes a failure's token and runs that schedule alone; it raises
-    TokenError if the token is mangled or stale.
-
-    Threads switch between lines of Python, so races inside C code are not seen.
+    Each run calls `setup()`, the threads and `check()`; those with a required parameter get what `setup` returned. It
+    fails on an exception, a false check other than None, a deadlock, or after `timeout` seconds. The budget is five
+    `seconds` by default; with only `schedules`, the result does not depend on the machine. `replay` runs a failure's
+    token alone, in any process.
     """
     global _is_exploring
     if sys.version_info < (3, 12):

@@ -44,9 +44,10 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Failure:
+    """A failed run: its `kind` (exception, check, deadlock or hang), `error`, `token`, `interleaving` and `stacks`."""
+
     error: BaseException
     kind: str
-    """exception (in a thread), check, deadlock or hang."""
     token: str
     switches: int
     threads: list[str] = field(repr=False)
@@ -72,6 +73,8 @@ class Failure:
 
 @dataclass(frozen=True)
 class Exploration:
+    """What `explore` returns: the `failure` or None, whether it was `exhaustive`, and its `coverage` as text."""
+
     failure: Failure | None
     schedules: int
     """How many runs were made."""

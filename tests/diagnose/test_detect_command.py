@@ -57,7 +57,8 @@ def test_a_race_is_told_once_in_text_and_json(tmp_path):
         ("os.kill(os.getpid(), 15)", -15),
         ("serve(); os.kill(os.getpid(), 9)", 66),
         (
-            "import subprocess\nif __name__ == '__main__': subprocess.run([sys.executable, '-c', 'import app; app.serve()'])",
+            "import subprocess\n"
+            "if __name__ == '__main__': subprocess.run([sys.executable, '-c', 'import app; app.serve()'])",
             66,
         ),
     ],

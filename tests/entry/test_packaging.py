@@ -1,4 +1,4 @@
-"""A wheel and a git install each run the stress suite, away from the checkout and without any ML library."""
+"""A wheel and a git install each run the stress suite and the detector, away from the checkout and without any ML library."""
 
 import shutil
 import subprocess
@@ -17,10 +17,17 @@ def scenario(trial):
 """
 
 
-def run(*command, **options):
+RACY = """
+import os, threading
+for mode in "ab":
+    threading.Thread(target=lambda mode=mode: os.environ.update(MODE=mode)).start()
+"""
+
+
+def run(*command, status=0, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=170, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stderr if status else done.stdout
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
@@ -47,6 +54,8 @@ def test_an_installed_copy_runs_from_outside_the_checkout(tmp_path, route):
     report = run(command, "stress", "mine.py", "accelerate.environment", "--seconds", "0.1", cwd=tmp_path)
     assert "not reproduced" in report
     assert "skipped" in report
+    (tmp_path / "racy.py").write_text(RACY)
+    assert "MODE" in run(command, "run", "--detect", "racy.py", cwd=tmp_path, status=66)
     packages = next((tmp_path / "venv").glob("lib/*/site-packages"))
     assert {"ftsafe.pth", "ftsafe.start"} <= {file.name for file in packages.iterdir()}
     assert (packages / "ftsafe" / "py.typed").exists()

@@ -48,7 +48,9 @@ def test_every_answer_is_that_of_a_serial_run(service):
 def test_the_metrics_count_a_swap(service):
     def entries():
         with urlopen(f"http://127.0.0.1:{service.port}/metrics", timeout=clients.LIMIT) as response:
-            return float(re.search(r'^ftsafe_lock_entries_total{lock="the model"} (.+)', response.read().decode(), re.M)[1])
+            return float(
+                re.search(r'^ftsafe_lock_entries_total{lock="the model"} (.+)', response.read().decode(), re.M)[1]
+            )
 
     service.ask("/generate", {"text": "w1"})
     before = entries()

@@ -56,9 +56,12 @@ def _calling(with_generator: set[int], frame: FrameType, function: Any, first: A
         return proxy_behind(function) is not None  # it is there only while some request is inside `ftsafe.rng`
     if (name := function.__name__) in _SEEDS:
         _seeding(frame, library, is_restoring=name != "seed")
-    elif library != "torch" or _draws_from_torchs(frame, name, first, frame.f_lasti in with_generator):
-        if name not in ("getstate", "get_state") and history.is_new_read(_GENERATORS, library):
-            history.read(frame, [(_GENERATORS, library)])
+    elif (
+        name not in ("getstate", "get_state")
+        and (library != "torch" or _draws_from_torchs(frame, name, first, frame.f_lasti in with_generator))
+        and history.is_new_read(_GENERATORS, library)
+    ):
+        history.read(frame, [(_GENERATORS, library)])
     return True
 
 

@@ -100,7 +100,7 @@ def swapper_at(site: Site) -> Handler:
 
 
 def _swapping(site: Site, frame: FrameType) -> bool:
-    owner = sys.modules.get(module_of(frame)) if site.action == "store global" else resolve(frame, site.owner)
+    owner: Any = sys.modules.get(module_of(frame)) if site.action == "store global" else resolve(frame, site.owner)
     name, new = resolve(frame, site.name), resolve(frame, site.value)
     if type(name) is not str or type(owner).__module__ == watched.CONFIG_CLASSES:
         return False

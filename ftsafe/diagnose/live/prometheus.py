@@ -19,11 +19,7 @@ _GAUGES = {"holders": "Requests that hold the lock.", "waiters": "Requests that 
 
 
 class PrometheusCollector:
-    """Publish `ftsafe.stats()` with `prometheus_client.REGISTRY.register(ftsafe.PrometheusCollector())`.
-
-    The metrics are `ftsafe_lock_*`, labelled by `lock`, and `ftsafe_model_turns_total`, labelled by `model` (its
-    class) and `call`.
-    """
+    """For prometheus-client: `ftsafe_lock_*` by `lock`, and `ftsafe_model_turns_total` by `model` and `call`."""
 
     def __init__(self) -> None:
         try:
@@ -33,7 +29,7 @@ class PrometheusCollector:
         self._core = core
 
     def collect(self) -> Iterator[Any]:
-        """Yield the metrics. The registry calls this at each scrape."""
+        """Yield the metrics."""
         now = stats()
         for figure, (name, meaning) in _COUNTERS.items():
             metric = self._core.CounterMetricFamily(f"ftsafe_lock_{name}", meaning, labels=["lock"])

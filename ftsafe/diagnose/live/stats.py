@@ -11,12 +11,10 @@ from ftsafe._sync.lock import Claim, Lock
 
 
 def stats() -> dict[str, Any]:
-    """Return what ftsafe has made wait in this process, as data that `json.dumps` takes. It waits for no holder.
+    """Return what ftsafe has made wait in this process, as data that `json.dumps` takes.
 
-    `locks` has, for each lock by name, the `entries` that have ended and their `seconds_held`, the `waits` that have
-    ended and their `seconds_waited`, the numbers of `stalls`, `timeouts` and `deadlocks`, and the `holders` and
-    `waiters` of this moment, each with `what`, `thread` and `seconds`. `models` has a record for each living shared
-    object that has been called: the `model`'s class name and its `turns`, which are the `count` and the `reasons` for
+    `locks` has, by name, `entries`, `seconds_held`, `waits`, `seconds_waited`, `stalls`, `timeouts`, `deadlocks`, and
+    the present `holders` and `waiters`. `models` has the `turns` of each living `model`: a `count` and `reasons` for
     each `call` that took any.
     """
     locks: dict[str, dict[str, Any]] = {}
