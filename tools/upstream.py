@@ -39,7 +39,7 @@ SUITES = {
         test/test_fx.py
     """,
 }
-DRIVERS = {"transformers": sorted(OWN.glob("test_common_*.py"))}
+DRIVERS = {"transformers": sorted(OWN.glob("test_common_*.py")), "torch": [OWN / "test_shipped_modules.py"]}
 # These launch the example scripts, which download data sets.
 LEFT_OUT = {"test_examples.py"}
 # Each has thousands of combinations, of which a fixed sample runs.
@@ -73,7 +73,7 @@ def run(file, source, is_shimmed):
         # Only the tests: some name their fixtures from the project's root, where the library's source may lie too.
         tests = Path(scratch, "test" if (source / "test").exists() else "tests")
         tests.symlink_to(source / tests.name)
-        target = Path(scratch, file.relative_to(source)) if file.is_relative_to(source) else file
+        target = file if file.is_relative_to(OWN) else Path(scratch, file.relative_to(source))
         environment = {
             **os.environ,
             "FTSAFE_AUTO": str(int(is_shimmed)),
@@ -139,8 +139,10 @@ def main():
     total, differing = Counter(), 0
     for library in SUITES:
         if (source := given.get(library) or source_of(library)) is None:
-            print(f"{library}: NOT RUN. Its tests could not be downloaded; give --source {library}=FOLDER.", flush=True)
-            continue
+            print(f"{library}: its repository's tests were NOT RUN; give --source {library}=FOLDER.", flush=True)
+            if library != "torch":
+                continue
+            source = OWN  # its driver needs only the wheel
         for file in files_of(library, source):
             if args.words and not any(word in f"{library}/{file.name}" for word in args.words):
                 continue

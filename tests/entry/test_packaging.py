@@ -1,4 +1,4 @@
-"""A wheel and a git install each run the stress suite and the detector, away from the checkout and without any ML library."""
+"""A wheel and a git install each run the stress suite and the detector, outside the checkout, with no ML library."""
 
 import shutil
 import subprocess
