@@ -2,8 +2,6 @@
 
 It has no thread. The worker whose task makes a pass due does it, between tasks and through the device gate. If
 copies keep the gate busy, or a graph is being captured, the pass is skipped and tried again after the next task.
-
-A process that uses one CUDA GPU needs no gate. In any other, that type's copies pass the gate from then on.
 """
 
 from _thread import RLock, allocate_lock
@@ -33,8 +31,6 @@ class Janitor(ForkAware):
         self._pauses: set[object] = set()
         self._counting = allocate_lock()
         self._passing = RLock()
-        for device_type in self._tasks_since_pass.keys() - {"cuda"}:  # CUDA's is needed only once two GPUs are in use
-            copy_gate.gate_copies(device_type)
 
     def task_ended(self, device_type: str) -> None:
         if device_type in self._tasks_since_pass:

@@ -98,8 +98,9 @@ def test_a_comment_accepts_a_race(tmp_path):
 
 
 def test_a_signal_reaches_the_program(tmp_path):
-    source = "import signal, sys\nsignal.signal(15, lambda *_: sys.exit(7))\nprint(flush=True)\nsys.stdin.read()"
-    (app := tmp_path / "app.py").write_text(source)
+    # Not one long wait: Python leaves a signal that comes just before a blocking call until that returns.
+    source = "import signal, sys, time\nsignal.signal(15, lambda *_: sys.exit(7))\nprint(flush=True)\n"
+    (app := tmp_path / "app.py").write_text(source + "for _ in range(6000): time.sleep(0.01)")
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-m", "ftsafe", "run", "--detect", app], **pipes) as command:
         command.stdout.readline()
