@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import ftsafe
@@ -20,7 +21,8 @@ These names, the commands, the shim names and the documented `FTSAFE_` variables
 def call(name, function):
     """Annotations are left to editors and `help`."""
     parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
-    return f"{name}{inspect.Signature([each.replace(annotation=each.empty) for each in parameters])}"
+    signature = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    return name + re.sub(r"<function .*? at 0x\w+>", "...", str(signature))
 
 
 def is_made_by_users(thing):

@@ -57,6 +57,8 @@ class Idleness:
     def __init__(self) -> None:
         self.state = _RUNNING
         self.untimed: list[FrameType] = []
+        self.stack: object = []
+        """Taken before the report is due, since a holder that polls may be awake just then."""
         self.since, self.looked_at = monotonic(), float("-inf")
         self.has_stalled = self.was_reported = False
 
@@ -98,7 +100,8 @@ def check(wait: Wait) -> None:
     if raises or not all(each.was_reported for each in seen):
         for each in seen:
             each.was_reported = True
-        message = _message(wait, holders[0], idle, "gives up" if raises else "goes on" if goes_on else "keeps waiting")
+        outcome = "gives up" if raises else "goes on" if goes_on else "keeps waiting"
+        message = _message(wait, holders[0], seen[0].stack, idle, outcome)
         claim.lock.counters.add(stalls=is_stall)
         if raises:
             wait.fail(DeadlockError(message), "deadlock")
@@ -111,14 +114,14 @@ def check(wait: Wait) -> None:
                 let_in(claim, holders)
 
 
-def _message(wait: Wait, holder: Claim, idle: float, outcome: str) -> str:
+def _message(wait: Wait, holder: Claim, stack: object, idle: float, outcome: str) -> str:
     problem = (
         f"{wait.claim.what} needs {wait.claim.lock.name}, but {holder.what} has stood idle in it for {idle:.0f} s, so "
         f"the first {outcome}. If the holder is waiting for this work, wrap the work in ftsafe.carry(). If it is "
         "only slow, raise FTSAFE_STALL_TIMEOUT."
     )
     waiter = describe("The waiter", wait.stack or places(wait.frame))
-    return "\n".join([problem, waiter, describe("The holder", stack_of(holder.thread))])
+    return "\n".join([problem, waiter, describe("The holder", stack or stack_of(holder.thread))])
 
 
 def stack_of(thread: int | None) -> object:
@@ -139,7 +142,9 @@ def _look_at(holder: Claim, period: float) -> Idleness:
         is_awake_briefly = state == _RUNNING and idleness.state != _RUNNING and not idleness.untimed
         has_moved = state == _RUNNING or untimed != idleness.untimed or now - idleness.looked_at > 3 * period + 1
         if has_moved and not is_awake_briefly:
-            idleness.since = now
+            idleness.since, idleness.stack = now, []
+        elif not idleness.stack and now - idleness.since >= period * _LOOKS_PER_STALL / 2:
+            idleness.stack = stack_of(holder.thread)
         idleness.state, idleness.untimed, idleness.looked_at = state, untimed, now
     return idleness
 
