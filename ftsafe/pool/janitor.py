@@ -31,6 +31,9 @@ class Janitor(ForkAware):
         self._pauses: set[object] = set()
         self._counting = allocate_lock()
         self._passing = RLock()
+        for device_type in self._tasks_since_pass:
+            if types.count(device_type) > 1:  # now, so that the first pass sees the copies in flight too
+                copy_gate.gate_copies(device_type)
 
     def task_ended(self, device_type: str) -> None:
         if device_type in self._tasks_since_pass:

@@ -1,4 +1,4 @@
-"""A worker that empties the device cache between its tasks corrupts another worker's copy."""
+"""A worker that empties the device cache between its tasks corrupts another worker's copy, on several GPUs."""
 
 import threading
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -7,16 +7,18 @@ from typing import Any
 import torch
 
 import ftsafe
+from ftsafe.stress.scenarios._several_devices import use_several
 from ftsafe.stress.trial import PATIENCE, Trial
 
 SHIMS: list[str] = []
 
 
 def scenario(trial: Trial) -> None:
-    device = trial.device()
+    workers = dict.fromkeys(use_several(trial), 2)
+    device = next(iter(workers))
     backend = torch.get_device_module(device)
     source = torch.arange(1.0, 1 << 16)
-    pool: Executor = ftsafe.DevicePool({device: 2}, empty_cache_every=1) if trial.shimmed else ThreadPoolExecutor(2)
+    pool: Executor = ftsafe.DevicePool(workers, empty_cache_every=1) if trial.shimmed else ThreadPoolExecutor(2)
 
     def submit(task: Any) -> Any:
         if trial.shimmed:
