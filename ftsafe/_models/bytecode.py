@@ -18,7 +18,7 @@ _CONTAINER_WRITES |= {"update", "setdefault", "move_to_end"}
 _MODULE_WRITES = {"register_forward_hook", "register_forward_pre_hook"}
 _NAMED_WRITES = {"register_buffer", "register_parameter", "add_module", "__setattr__"}
 _VIEWS = {"values", "items", "modules", "named_modules", "children", "named_children"}
-_NO_EFFECT = {"NOP", "RESUME", "EXTENDED_ARG", "NOT_TAKEN", "KW_NAMES", "PRECALL", "GET_ITER", "DELETE_FAST"}
+_NO_EFFECT = {"NOP", "RESUME", "EXTENDED_ARG", "NOT_TAKEN", "KW_NAMES", "PRECALL", "DELETE_FAST"}
 _NO_EFFECT |= {"LIST_TO_TUPLE", "CALL_INTRINSIC_1"}
 
 
@@ -114,6 +114,8 @@ class _Pass:
             stack.append(self._call(second if first is None else first, packed if isinstance(packed, list) else []))
         elif name in ("BUILD_TUPLE", "BUILD_LIST"):
             stack.append(self._pop(value))
+        elif name == "GET_ITER":  # from Python 3.15 a loop keeps two entries
+            stack += self._pop(1) * (1 + effect)
         elif name == "FOR_ITER":
             stack += self._pop(1) * 2
         elif name == "UNPACK_SEQUENCE":

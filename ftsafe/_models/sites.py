@@ -38,7 +38,7 @@ _VIEWS = {"getattr", "vars", "get", "setdefault", "view", "view_as", "narrow", "
 _VIEWS |= {"detach", "squeeze", "unsqueeze", "transpose", "permute", "diagonal", "numpy", "ravel"}
 _LISTINGS = {"zip", "enumerate", "reversed", "iter", "list", "tuple", "sorted", "values", "items", "modules"}
 _LISTINGS |= {"children", "named_modules", "named_children", "parameters", "buffers"}
-_NO_EFFECT = {"NOP", "RESUME", "EXTENDED_ARG", "NOT_TAKEN", "PRECALL", "GET_ITER", "DELETE_FAST", "MAKE_CELL"}
+_NO_EFFECT = {"NOP", "RESUME", "EXTENDED_ARG", "NOT_TAKEN", "PRECALL", "DELETE_FAST", "MAKE_CELL"}
 _NO_EFFECT |= {"COPY_FREE_VARS", "TO_BOOL"}
 _MOST_ITEMS = 256
 
@@ -135,7 +135,7 @@ class _Pass:
                     self._aliases.discard(variable)
         elif name == "LOAD_GLOBAL":
             stack += [("variable", value), None][:effect]
-        elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        elif name in ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"):
             stack.append(None if isinstance(value, CodeType) else ("constant", value))
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
             stack += [("attribute", owner := self._pop(1)[0], value), None][: effect + 1]
@@ -175,11 +175,13 @@ class _Pass:
             stack.append(("text", *self._pop(value)))
         elif name == "FORMAT_SIMPLE" or (name == "FORMAT_VALUE" and not step.arg):
             pass
+        elif name == "GET_ITER":  # from Python 3.15 a loop keeps two entries
+            stack += self._pop(1) * (1 + effect)
         elif name == "FOR_ITER":
             stack += [(items := self._pop(1)[0]), ("item", items, None)]
         elif name == "UNPACK_SEQUENCE":
             stack += [("item", self._pop(1)[0], None)] * value
-        elif name in ("BUILD_TUPLE", "BUILD_LIST") and following.opname in ("FOR_ITER", "KW_NAMES", "LOAD_CONST"):
+        elif name in ("BUILD_TUPLE", "BUILD_LIST") and following.opname in ("GET_ITER", "KW_NAMES", "LOAD_CONST"):
             stack.append(("either", *self._pop(value)))  # to loop over, or to give as `out=`
         elif name in ("COPY", "SWAP"):
             stack[:0] = [None] * (value - len(stack))

@@ -5,7 +5,7 @@ Only Python code sees the copy. The overrides go on the class of `os.environ`, w
 """
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,4 +53,6 @@ def private_environment(names: Collection[str] | None) -> Iterator[Overrides]:
         scope.override(kind, "__delitem__", delete_own)
         scope.override(kind, "__iter__", iterate_own)
         scope.override(kind, "__len__", lambda mapping: sum(1 for _ in iterate_own(mapping)))
+        if "clear" in vars(kind):  # from Python 3.15 it empties the real environment directly
+            scope.override(kind, "clear", MutableMapping.clear)
         yield scope

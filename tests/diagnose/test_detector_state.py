@@ -320,6 +320,16 @@ def test_the_environment_races_by_variable_and_no_value_is_told(races, monkeypat
     assert race["state"] == "os.environ['MY_TOKEN']" and "hunter2" not in str(race)
 
 
+def test_emptying_the_environment_races_with_a_reader(races, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "old")
+    before = dict(os.environ)
+    try:
+        unordered(lambda: os.getenv("MY_TOKEN"), lambda: os.environ.clear())
+    finally:
+        os.environ.update(before)
+    assert "os.environ['MY_TOKEN']" in [race["state"] for race in races]
+
+
 def test_a_librarys_swap_races_with_a_bystander_without_its_shim_only(races):
     from accelerate import init_empty_weights
 

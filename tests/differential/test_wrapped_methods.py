@@ -1,5 +1,6 @@
 """A wrapped method passes for the user's own, in the ways that generated programs do not reach."""
 
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -104,6 +105,10 @@ see(Hasher.hash(counting) == before)
     assert same_as_stock(TOKENIZER + program)[-1] == ["tuple", "True"]
 
 
+no_dill = pytest.mark.skipif(sys.version_info >= (3, 15), reason="stock dill cannot pickle code on Python 3.15")
+
+
+@no_dill
 def test_a_scripts_classes_unpickle_where_there_is_no_ftsafe(tmp_path):
     dump = f"""
 import cloudpickle, dill
@@ -124,7 +129,9 @@ for library, options in [(cloudpickle, {{}}), (dill, {{"recurse": True}})]:
     )
 
 
-@pytest.mark.parametrize("copy", ["cloudpickle.dumps(Published)", "dill.dumps(Published, recurse=True)"])
+@pytest.mark.parametrize(
+    "copy", ["cloudpickle.dumps(Published)", pytest.param("dill.dumps(Published, recurse=True)", marks=no_dill)]
+)
 def test_a_class_that_was_pickled_by_value_is_still_intercepted_until_uninstall(copy):
     assert (
         run_program(f"""

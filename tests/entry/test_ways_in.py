@@ -43,7 +43,10 @@ def test_the_variables(variables, expected):
 
 
 def test_the_startup_file_is_inert_without_the_variable():
-    assert run_program("import sys; print('ftsafe' in sys.modules)", env={"FTSAFE_AUTO": None}) == "False"
+    loaded = run_program("import sys; print(*sys.modules)", env={"FTSAFE_AUTO": None}).split()
+    # From 3.15 an entry point stands in for the line of code, and has to be imported to read the variable.
+    expected = {"ftsafe", "ftsafe._startup"} if sys.version_info >= (3, 15) else set()
+    assert {name for name in loaded if name.partition(".")[0] == "ftsafe"} == expected
 
 
 def test_a_misspelt_name_is_an_error_but_does_not_break_interpreter_start():
@@ -100,7 +103,7 @@ def state():
 
 if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        print(json.dumps([sys.argv[1:], state(), pool.apply(state), getattr(sys.flags, "gil", None)]))
+        print(json.dumps([sys.argv[1:], state(), pool.apply(state), getattr(sys.flags, "gil", None) == 0]))
     sys.exit(7)
 """
 
@@ -111,7 +114,7 @@ def test_run_passes_arguments_and_status_and_covers_spawned_workers(tmp_path, ta
     arguments = ["--help", "-m", "two words", "--", ""]
     done = run_python("-m", "ftsafe", "run", *target, *arguments, cwd=tmp_path, env={"PYTHON_GIL": None})
     assert done.returncode == 7
-    assert json.loads(done.stdout) == [arguments, "active", "active", 0 if FREE_THREADED else None]
+    assert json.loads(done.stdout) == [arguments, "active", "active", FREE_THREADED]
     assert ("GIL is kept off" if FREE_THREADED else "GIL is on") in done.stderr
 
 

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
 
-import dask
-import joblib
 import pytest
 import torch
 
 import ftsafe
 from support import FREE_THREADED, LIMIT, printed, run_python
+
+dask, joblib = pytest.importorskip("dask"), pytest.importorskip("joblib")
 
 
 def test_gunicorns_threads(tmp_path):

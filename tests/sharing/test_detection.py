@@ -6,6 +6,8 @@ import transformers
 from torch import nn
 
 import ftsafe
+from ftsafe._models.bytecode import uses
+from ftsafe._models.sites import sites_in
 from ftsafe.stress.models import tiny_llama, tiny_unet
 from ftsafe.stress.scenarios._sharing import diffusion_pipeline, rope_llama, tiny_lora
 
@@ -189,3 +191,19 @@ def test_a_diffusion_pipeline_takes_turns(gated):
 def test_reasons_that_nothing_enforces_come_with_a_warning():
     with pytest.warns(ftsafe.FtsafeWarning, match=r"nothing makes them. Give it to ftsafe.share\(\)"):
         assert ftsafe.takes_turns(Storing()) == ["Storing stores kept in forward()"]
+
+
+def test_a_loop_inside_an_expression_does_not_hide_its_store():
+    """Each Python keeps a loop on the interpreter's stack in its own way."""
+
+    def forward(self, rows):
+        self.seen.append([row for row in rows if row])
+        for layer in self.layers:
+            layer.last = True
+
+    code = forward.__code__
+    assert uses(code, "self").stores == {("seen",), ("layers", "last")}
+    assert [(site.may_alias, site.value) for site in sites_in(code).values()] == [
+        (True, None),
+        (True, ("constant", True)),
+    ]

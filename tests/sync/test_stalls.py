@@ -123,7 +123,7 @@ def test_a_holder_that_sleeps_for_long_is_reported_and_still_not_passed():
 
     def nap():
         while not flag:
-            time.sleep(0.01)
+            time.sleep(15 * STALL)
 
     holder = holding(HeldBlock(lock, EXCLUSIVE, "the block"), nap)
     with pytest.warns(ftsafe.FtsafeWarning, match="keeps waiting"), pytest.raises(TimeoutError):

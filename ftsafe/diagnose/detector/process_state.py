@@ -51,10 +51,21 @@ def _reading_a_variable(frame: FrameType) -> None:
 @at_start("os", "_Environ.__setitem__", "_Environ.__delitem__")
 def _writing_a_variable(frame: FrameType) -> None:
     if name := _variable_in(frame):
-        change = Change("environment", f"os.environ[{name!r}]", "", remedies.ENVIRONMENT)
-        change = change._replace(fills_a_gap=frame.f_back is not None and frame.f_back.f_code.co_name == "setdefault")
-        old = vars(os.environ)["_data"].get(os.environ.encodekey(name))
-        _write(frame, _ENVIRONMENT, name, change, frame.f_locals.get("value"), old and os.environ.decodevalue(old), 0)
+        _write_variable(frame, name)
+
+
+@at_start("os", "_Environ.clear")  # before Python 3.15 it deletes them one by one
+def _clearing_the_environment(frame: FrameType) -> None:
+    if frame.f_locals["self"] is os.environ:
+        for key in list(vars(os.environ)["_data"]):
+            _write_variable(frame, os.environ.decodekey(key))
+
+
+def _write_variable(frame: FrameType, name: str) -> None:
+    change = Change("environment", f"os.environ[{name!r}]", "", remedies.ENVIRONMENT)
+    change = change._replace(fills_a_gap=frame.f_back is not None and frame.f_back.f_code.co_name == "setdefault")
+    old = vars(os.environ)["_data"].get(os.environ.encodekey(name))
+    _write(frame, _ENVIRONMENT, name, change, frame.f_locals.get("value"), old and os.environ.decodevalue(old), 0)
 
 
 def _variable_in(frame: FrameType) -> str:

@@ -71,7 +71,7 @@ def _after(step: dis.Instruction, stack: list[Path]) -> list[Path]:
         return [*stack[:-1], (("local", argument[1]),)]
     if operation in ("LOAD_GLOBAL", "LOAD_NAME"):
         return stack + [(("global", argument),)] * dis.stack_effect(step.opcode, step.arg)
-    if operation in ("LOAD_CONST", "LOAD_SMALL_INT"):
+    if operation in ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"):
         return [*stack, _constant(argument)]
     if operation == "LOAD_ATTR" and not dis.stack_effect(step.opcode, step.arg):
         return [*stack[:-1], stack[-1] and (*stack[-1], ("attribute", argument))]
