@@ -15,10 +15,12 @@ from typing import Any
 from ftsafe._overrides.flags import globals_stored_by, redirect_readers, unreachable_readers
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._overrides.propagation import InheritedBlock
+from ftsafe._overrides.proxies import ABSENT
 from ftsafe._overrides.rewrite import Stores, rewritten
 from ftsafe._patching.patch import Decorator, Function, Patch, describe, expect, innermost
 from ftsafe._patching.redirect import unredirected
 from ftsafe._patching.source import SourceUnusable
+from ftsafe._sync import request
 from ftsafe._sync.lock import EXCLUSIVE, Lock
 
 # One lock for all switches: they replace the same attributes, and nest in any order.
@@ -89,17 +91,30 @@ class _Switch:
 
     @contextmanager
     def _scoped(self, twin: FunctionType) -> Iterator[Function]:
+        enclosing = request.current()
         with Overrides() as scope:
             stores = Stores(scope, twin)
             for flag in self._flags:  # now, since a closure that reads one may be made before the first store
                 redirect_readers(sys.modules[twin.__globals__["__name__"]], flag, scope)
-            yield lambda *args, **kwargs: twin(stores, *args, **kwargs)
+            try:
+                yield lambda *args, **kwargs: twin(stores, *args, **kwargs)
+            finally:
+                _pass_originals_on(scope, enclosing)
 
     @contextmanager
     def _taking_turns(self) -> Iterator[Function]:
         self._patch.fall_short(self._problem)
         with InheritedBlock(_fallback, EXCLUSIVE, self._label):
             yield self._original
+
+
+def _pass_originals_on(scope: Overrides, enclosing: request.Stack) -> None:
+    """Some switches end by putting back the real functions, not what they found, which ends an enclosing one too."""
+    for key, value in list(scope.values.items()) if enclosing else ():
+        if value is getattr(key, "covered", ABSENT) and value is not ABSENT:
+            outer = next((block for block in enclosing if key in block.values), None)
+            if outer is not None:
+                outer.values[key] = value
 
 
 def _flags_of(function: FunctionType, stores: tuple[str, ...]) -> list[str]:

@@ -9,6 +9,7 @@ from ftsafe.stress.trial import identical
 from support import run_python
 
 
+@pytest.mark.slow
 @pytest.mark.every_stack
 def test_two_gloo_ranks_write_what_from_pretrained_loads_and_fail_together(tmp_path):
     from transformers import AutoModelForCausalLM

@@ -53,6 +53,16 @@ LIBRARY = """
         finally:
             Layer.build = old
 
+    REAL_BUILD = Layer.build
+
+    @contextmanager
+    def skipped():
+        Layer.build = lambda self: "skipped"
+        try:
+            yield
+        finally:
+            Layer.build = REAL_BUILD
+
     @contextmanager
     def verbose():
         global VERBOSE
@@ -97,6 +107,16 @@ def test_a_replaced_method_is_the_owners_alone_and_the_original_comes_back(libra
         assert (value, library.build(), elsewhere(library.build)) == ("a", "b(a(real))", "real")
     assert library.Layer.build is original
     assert not patch.notes
+
+
+@pytest.mark.parametrize("is_local", [False, True])
+def test_a_switch_that_puts_the_original_back_ends_the_enclosing_one_as_on_stock(library, patch, is_local):
+    if is_local:
+        make_request_local(patch, library, "skipped", "build")
+    with library.skipped():
+        with library.skipped():
+            assert library.build() == "skipped"
+        assert library.build() == "real"
 
 
 def test_a_flag_is_never_written_even_for_warm_readers(library):

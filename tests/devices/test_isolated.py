@@ -17,6 +17,7 @@ def test_in_a_process_of_its_own(file):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gil", ["0", "1"])
 def test_ddp_over_gloo_trains_through_the_gate_as_on_stock(tmp_path, gil):
     done = run_python(ISOLATED / "ddp.py", tmp_path, env={"PYTHON_GIL": gil if FREE_THREADED else None})

@@ -175,6 +175,7 @@ def test_a_recorded_pattern_does_not_excuse_a_new_kind_of_write():
     assert ledger.explanation_of(*place, ("self.config.problem_type", "self.mask")).reason is None
 
 
+@pytest.mark.slow
 @pytest.mark.every_stack
 def test_every_finding_in_the_pinned_accelerate_and_transformers_is_explained():
     done = run_python("-m", "ftsafe", "audit", "accelerate", "transformers", "--check")

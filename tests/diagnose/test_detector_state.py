@@ -95,7 +95,7 @@ CHANGES = [
 ]
 
 
-@pytest.mark.parametrize("is_first", [True, False], ids=["then the call", "after the call"])
+@pytest.mark.parametrize(("app", "is_first"), [("stock", True), ("shims", False)], indirect=["app"])
 @pytest.mark.parametrize(("change", "state", "remedy"), CHANGES)
 def test_a_change_races_with_a_call_once(change, state, remedy, is_first, app, races):
     jobs = [lambda: change(app), lambda: (app.tokenizer(WORDS), generate(app))]
@@ -105,6 +105,7 @@ def test_a_change_races_with_a_call_once(change, state, remedy, is_first, app, r
     assert {place["file"] for access in race["accesses"] for place in access["stack"][:1]} == {__file__}
 
 
+@pytest.mark.slow
 def test_no_change_races_under_the_programs_lock_or_on_its_own_copy(app, races):
     def locked(job):
         with app.lock:
@@ -125,7 +126,8 @@ def test_calls_and_stores_that_change_nothing_do_not_race(app, races):
         app.model.eval().to("cpu")
         app.tokenizer.padding_side = "left"  # every request's first step
         app.tokenizer.pad_token = "<pad>"
-        app.tokenizer.decode(generate(app, do_sample=True, output_hidden_states=True)[0][:1])
+        is_new = not transformers.__version__.startswith("4.")  # 4 swaps each layer's forward to collect its output
+        app.tokenizer.decode(generate(app, do_sample=True, output_hidden_states=is_new)[0][:1])
         return app.model(**app.tokenizer(WORDS, return_tensors="pt", return_token_type_ids=False))
 
     unordered(handle, handle, handle)
@@ -230,6 +232,7 @@ def test_what_a_library_stores_in_a_call_races_without_the_shims_only(races):
     assert len(races) >= 2 and all("import ftsafe.auto" in race["remedy"] for race in races)
 
 
+@pytest.mark.slow
 def test_a_pipeline_and_its_scheduler(races):
     pytest.importorskip("diffusers")
     from ftsafe.stress.models import tiny_unet

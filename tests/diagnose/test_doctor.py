@@ -79,6 +79,7 @@ def test_known_crashes(torch, free_threaded, active, count):
     assert len(list(known_crashes({"torch": torch}, free_threaded, active))) == count
 
 
+@pytest.mark.slow
 def test_no_shim_fails_on_the_pinned_libraries():
     found = json.loads(run_python("-m", "ftsafe", "doctor", "--json").stdout)
     assert found["problems"] == []

@@ -8,6 +8,7 @@ from support import EFFORT, run_python
 ROUND_DIFFERENTLY = {"native_dropout_backward"}
 
 
+@pytest.mark.slow
 @pytest.mark.every_stack
 @pytest.mark.timeout(180 * EFFORT)
 def test_every_operator_under_default_dtype_gives_stocks_tensor():

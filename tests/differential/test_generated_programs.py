@@ -163,6 +163,7 @@ def model_programs(draw):
     return with_a_class(draw, MODEL_PRELUDE, definition, steps)
 
 
+@pytest.mark.slow
 @generated
 @given(model_programs())
 def test_model_subclasses(same_as_stock, program):
@@ -270,6 +271,7 @@ def tokenizer_programs(draw):
     return with_a_class(draw, TOKENIZER_PRELUDE, definition, steps)
 
 
+@pytest.mark.slow
 @generated
 @given(tokenizer_programs())
 def test_tokenizer_subclasses(same_as_stock, program):

@@ -108,6 +108,7 @@ see(Hasher.hash(counting) == before)
 no_dill = pytest.mark.skipif(sys.version_info >= (3, 15), reason="stock dill cannot pickle code on Python 3.15")
 
 
+@pytest.mark.slow
 @no_dill
 def test_a_scripts_classes_unpickle_where_there_is_no_ftsafe(tmp_path):
     dump = f"""
@@ -129,6 +130,7 @@ for library, options in [(cloudpickle, {{}}), (dill, {{"recurse": True}})]:
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "copy", ["cloudpickle.dumps(Published)", pytest.param("dill.dumps(Published, recurse=True)", marks=no_dill)]
 )

@@ -87,6 +87,7 @@ def test_shims_work_with_other_libraries_absent(absent):
     """)
 
 
+@pytest.mark.slow
 def test_every_shim_applies_or_is_not_needed_on_the_pinned_libraries():
     done = run_python("-m", "ftsafe", "shims")
     rows = [line.split(maxsplit=1) for line in done.stdout.splitlines() if not line.startswith(" ")]

@@ -83,6 +83,7 @@ def test_a_method_that_sets_a_language_and_uses_it_is_one_call(protected, nllb):
     assert elsewhere(lambda: language_of(nllb, nllb("a").input_ids)) == "ita_Latn"
 
 
+@pytest.mark.slow
 def test_prompt_ids_beside_plain_calls(protected, tmp_path):
     tokenizer = whisper_tokenizer(tmp_path)
     processor = transformers.WhisperProcessor(transformers.WhisperFeatureExtractor(), tokenizer)

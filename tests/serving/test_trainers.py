@@ -102,6 +102,7 @@ def differences(got, want):
     return [name for name in want if not identical(got[name], want[name])]
 
 
+@pytest.mark.slow
 def test_scoped_runs_equal_stock_runs_bit_for_bit_also_when_resumed(tmp_path):
     for resumes in (False, True):
         places = [str(tmp_path / f"False{n}" / "checkpoint-2") if resumes else None for n in range(len(RUNS))]

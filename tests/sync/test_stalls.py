@@ -110,9 +110,10 @@ def fed_by_a_queue(seconds):
 @pytest.mark.parametrize(
     "slow", [computing, fed_by_a_queue, lambda seconds: time.sleep(seconds), waiting_for_busy_work]
 )
-def test_a_holder_that_is_only_slow_is_left_in_peace(slow):
+def test_a_holder_that_is_only_slow_is_left_in_peace(slow, monkeypatch):
+    monkeypatch.setenv("FTSAFE_STALL_TIMEOUT", f"{5 * STALL}")  # a busy machine can take STALL to start a thread
     lock = Lock("it")
-    holder = holding(block := HeldBlock(lock, EXCLUSIVE, "the block"), lambda: slow(6 * STALL))
+    holder = holding(block := HeldBlock(lock, EXCLUSIVE, "the block"), lambda: slow(15 * STALL))
     with warnings.catch_warnings(action="error"), lock.hold(EXCLUSIVE, "the work"):
         assert block not in lock.holders
     holder.result(LIMIT)

@@ -176,6 +176,7 @@ def test_a_bad_seed_is_named(seed, error):
         pass
 
 
+@pytest.mark.slow
 def test_the_sweep_example_equals_its_runs_made_alone():
     done = run_python(CHECKOUT / "examples" / "sweep.py")
     assert done.returncode == 0, done.stdout + done.stderr
