@@ -1,5 +1,6 @@
 """What the race detector costs. `detector.py memory [SECONDS]` serves requests for that long, 600 by default."""
 
+import gc
 import sys
 import threading
 import time
@@ -58,6 +59,7 @@ def memory(model, ids, seconds):
                 list(pool.map(handle, [1, 2, 3]))
                 thread.join()
                 rounds += 1
+            gc.collect()  # a free-threaded collector waits until memory has grown by a tenth
             figures.append(memory_mib("VmRSS"))
             report(f"memory after {time.monotonic() - began:.0f} s and {4 * rounds} requests", f"{figures[-1]:.1f} MiB")
     report("growth over the second half", f"{figures[-1] - figures[SAMPLES // 2 - 1]:.1f} MiB", "none")
