@@ -42,7 +42,14 @@ def wrap_in_subclasses(
     A replacement gets its arguments as `forwarding_code` says, and `mark` decorates each wrapper. Coroutines are left
     alone, since their bodies run after the call has returned, and so are generators unless they are asked for.
     """
-    hierarchy = _Hierarchy(base, choose, leave_out, lambda kind, link: mark(_wrapper(kind, link, by_name)), generators)
+
+    def if_picklable(kind: type, name: str, method: FunctionType) -> Function | None:
+        # pickle could find a borrowed function's wrapper only through its class, and cannot find a local class.
+        return None if "<" in kind.__qualname__ and "<" not in method.__qualname__ else choose(kind, name, method)
+
+    hierarchy = _Hierarchy(
+        base, if_picklable, leave_out, lambda kind, link: mark(_wrapper(kind, link, by_name)), generators
+    )
     own_hook = vars(base).get("__init_subclass__")
 
     def init_subclass(kind: type, /, **options: Any) -> None:

@@ -152,3 +152,19 @@ print(model.encode())
 """)
         == "True\nFalse"
     )
+
+
+def test_a_function_that_a_local_class_borrows_still_pickles(same_as_stock):
+    assert same_as_stock("""
+import pickle, transformers
+
+def encode(self, x):
+    return x + 1
+
+def make():
+    class Local(transformers.PreTrainedModel):
+        decode = encode
+    return Local
+
+see(pickle.loads(pickle.dumps(make().decode)) is encode)
+""") == [["tuple", "True"]]
