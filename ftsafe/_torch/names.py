@@ -67,6 +67,7 @@ DISPATCH_FLAGS = (
     _name(f"{DISPATCH}._is_in_non_infra_torch_dispatch_mode"),
     _name(f"{DISPATCH}._is_in_any_mode_without_ignore_compile_internals"),
 )
+FAKE_KERNELS = _path("torch._library.fake_impl")
 DISPATCH_DEPTH = _path("torch._C._len_torch_dispatch_stack")
 START_PROFILE = _name("torch.autograd.profiler.profile._prepare_trace")
 

@@ -172,3 +172,27 @@ def test_a_client_that_was_spared_is_closed_when_its_last_user_lets_go(shims, mo
     huggingface_hub.get_session()
     gc.collect()
     assert closed
+
+
+@torch.library.custom_op("ftsafe_tests::positives", mutates_args=())
+def positives(x: torch.Tensor) -> torch.Tensor:
+    return x[x > 0]
+
+
+@positives.register_fake
+def _(x):
+    return x.new_empty(torch.library.get_ctx().new_dynamic_size())
+
+
+@pytest.mark.parametrize("only", [[], ["torch.fake_context"]])
+def test_a_fake_kernel_has_its_context(only):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return positives(x) * 2
+
+    with ftsafe.patched(only=only):
+        exported = torch.export.export(Model(), (torch.ones(3),))
+        with pytest.raises(RuntimeError, match="data-dependent"):
+            positives(torch.ones(3, device="meta"))
+        assert torch.library.get_ctx() is None
+    assert exported.module()(torch.tensor([1.0, -1, 2])).tolist() == [2, 4]

@@ -125,6 +125,11 @@ SHIMS: tuple[Shim, ...] = (
         "One thread's dispatch mode makes others' compiled functions run uncompiled, and crossed modes leave it so.",
     ),
     Shim(
+        "torch.fake_context",
+        ("torch",),
+        "An op on meta or fake tensors replaces the `torch.library.get_ctx()` of other threads' fake kernels.",
+    ),
+    Shim(
         "torch.profiler",
         ("torch",),
         "Overlapping profiles share one session, so they lose their events or crash the process.",
