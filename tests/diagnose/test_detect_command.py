@@ -12,7 +12,7 @@ import pytest
 from ftsafe.cli import main
 from support import LIMIT, run_python
 
-pytestmark = pytest.mark.every_stack
+pytestmark = [pytest.mark.every_stack, pytest.mark.slow]
 
 RACY = """
 import os, sys, threading

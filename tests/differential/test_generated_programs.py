@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from support import EFFORT
 
-pytestmark = [pytest.mark.every_stack, pytest.mark.timeout(180 * EFFORT)]
+pytestmark = [pytest.mark.every_stack, pytest.mark.timeout(180 * EFFORT), pytest.mark.slow]
 generated = settings(max_examples=80 * EFFORT)
 
 IMPORTS = """
@@ -163,7 +163,6 @@ def model_programs(draw):
     return with_a_class(draw, MODEL_PRELUDE, definition, steps)
 
 
-@pytest.mark.slow
 @generated
 @given(model_programs())
 def test_model_subclasses(same_as_stock, program):
@@ -271,7 +270,6 @@ def tokenizer_programs(draw):
     return with_a_class(draw, TOKENIZER_PRELUDE, definition, steps)
 
 
-@pytest.mark.slow
 @generated
 @given(tokenizer_programs())
 def test_tokenizer_subclasses(same_as_stock, program):

@@ -10,6 +10,7 @@ FILES = sorted((Path(__file__).parent / "isolated").glob("*.py"))
 
 
 @pytest.mark.every_stack
+@pytest.mark.slow
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_in_a_process_of_its_own(file):
     done = run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", file)

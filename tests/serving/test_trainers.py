@@ -25,7 +25,7 @@ from ftsafe.stress.scenarios._trainers import ROWS, Regression, arguments, outco
 from ftsafe.stress.trial import identical
 from support import LIMIT, elsewhere, spawn
 
-pytestmark = [pytest.mark.every_stack, pytest.mark.filterwarnings("error::ftsafe.FtsafeWarning")]
+pytestmark = [pytest.mark.every_stack, pytest.mark.filterwarnings("error::ftsafe.FtsafeWarning"), pytest.mark.slow]
 SHIMS = ["accelerate", "transformers.trainer", "transformers.training_arguments"]
 TEXTS = [{"input_ids": token_ids(seed)[0], "labels": token_ids(seed)[0]} for seed in range(10)]
 RUNS = [
@@ -102,7 +102,6 @@ def differences(got, want):
     return [name for name in want if not identical(got[name], want[name])]
 
 
-@pytest.mark.slow
 def test_scoped_runs_equal_stock_runs_bit_for_bit_also_when_resumed(tmp_path):
     for resumes in (False, True):
         places = [str(tmp_path / f"False{n}" / "checkpoint-2") if resumes else None for n in range(len(RUNS))]

@@ -19,7 +19,7 @@ from ftsafe.stress.explorer import sleepers, tokens
 from ftsafe.stress.explorer.schedule import Schedule, Switch
 from support import run_python
 
-pytestmark = pytest.mark.every_stack
+pytestmark = [pytest.mark.every_stack, pytest.mark.slow]
 
 OLD_LOCK = threading.Lock()
 

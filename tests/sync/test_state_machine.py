@@ -19,7 +19,7 @@ from ftsafe._sync.modes import Access, Values
 from ftsafe._sync.waits import graph, waiting_for
 from support import EFFORT, wait_until
 
-pytestmark = pytest.mark.every_stack
+pytestmark = [pytest.mark.every_stack, pytest.mark.slow]
 actors = st.integers(0, 3)
 things = st.frozensets(st.sampled_from("ab"))
 modes = st.one_of(
