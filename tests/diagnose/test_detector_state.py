@@ -95,7 +95,16 @@ CHANGES = [
 ]
 
 
-@pytest.mark.parametrize(("app", "is_first"), [("stock", True), ("shims", False)], indirect=["app"])
+@pytest.mark.parametrize(
+    ("app", "is_first"),
+    [
+        ("stock", True),
+        ("shims", False),
+        pytest.param("stock", False, marks=pytest.mark.slow),
+        pytest.param("shims", True, marks=pytest.mark.slow),
+    ],
+    indirect=["app"],
+)
 @pytest.mark.parametrize(("change", "state", "remedy"), CHANGES)
 def test_a_change_races_with_a_call_once(change, state, remedy, is_first, app, races):
     jobs = [lambda: change(app), lambda: (app.tokenizer(WORDS), generate(app))]

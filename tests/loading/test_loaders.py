@@ -67,6 +67,8 @@ def test_real_models_loaded_at_once_equal_stock_loads_while_another_thread_serve
 @pytest.mark.slow
 def test_a_sample_of_all_architectures_builds_as_on_stock():
     sample = ["albert", "bart", "clip", "convnext", "levit", "mamba", "mobilevit", "swin", "t5", "whisper"]
+    if not transformers.__version__.startswith("4."):  # 4 swaps its layers' forwards, so it rightly takes turns there
+        sample.append("gpt_neox")
     done = run_python(CHECKOUT / "tools" / "architectures.py", *sample)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.startswith(f"{len(sample)} match")
