@@ -36,6 +36,8 @@ class Block:
     """Whether work that the request hands off sees the block without `carry`."""
     reaches_callers = True
     """Whether the code that steps a generator sees this block while it is open in there, as with upstream's blocks."""
+    concerns_backward = True
+    """Whether the hooks and recomputations of a `backward()` inside it have to see it."""
     values: dict[Hashable, Any] = {}  # noqa: RUF012 (a Scope has its own, and nobody writes to this one)
 
     def __init__(self) -> None:

@@ -18,7 +18,7 @@ from ftsafe._torch.eager import unless_compiling
 @unless_compiling
 def _on_the_calling_thread(run_backward: Function) -> Function:
     def run_here(*args: Any, **kwargs: Any) -> Any:
-        if not request.current():
+        if not any(block.concerns_backward for block in request.current()):
             return run_backward(*args, **kwargs)
         with torch.autograd.set_multithreading_enabled(False):
             return run_backward(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""A stream for each worker, and the order between it and the streams of those who submit and collect.
+"""The order between a worker's stream and the streams of those who submit and collect.
 
 A task runs after what its submitter had queued, and ends with an event on each stream that it used. Its arguments
 are held until then, and its results are recorded on the streams that will read them, so the allocator cannot hand
@@ -13,18 +13,11 @@ import dataclasses
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from threading import local
 from typing import Any, NamedTuple
 
 import torch
 
-from ftsafe._patching.patch import Function, Patch
-from ftsafe._sync.object_locks import locked
 from ftsafe._torch.cuda import cuda_like, plug_in_type
-from ftsafe._torch.eager import unless_compiling
-
-_PRIORITY = -1
-"""torch deals out 32 streams of each priority in turn. A worker must not get the one that a graph is captured on."""
 
 
 class Origin(NamedTuple):
@@ -90,75 +83,3 @@ def hand_over(tensors: Iterable[Any], device: Any, origins: Iterable[Origin] = (
             with suppress(RuntimeError, TypeError):  # sparse tensors and some subclasses have no such op
                 stream = cuda_like(device.type).current_stream(device) if stream is None else stream
                 tensor.record_stream(stream)
-
-
-class WorkerStream:
-    """Made and used on its worker's thread. Between tasks that is on the default stream, for callbacks' sake."""
-
-    def __init__(self, backend: Any, device: Any) -> None:
-        self._backend = backend
-        self._device = device
-        self._stream = backend.Stream(device, priority=_PRIORITY)
-        self._events: dict[Any, Any] = {}
-        self._is_in_task = False
-        _watch_switches(backend)
-        _worker.stream = self
-
-    def begin(self, origins: Sequence[Origin]) -> None:
-        self._backend.set_stream(self._stream)
-        self._is_in_task = True
-        for origin in origins:
-            if origin.stream.device == self._device:
-                self._stream.wait_event(origin.event)
-
-    def leaving(self) -> None:
-        """Mark the current stream now: by the task's end it may hold others' work, or be capturing."""
-        if self._is_in_task and not self._backend.is_current_stream_capturing():
-            stream = self._backend.current_stream()
-            self._events[stream] = stream.record_event(self._events.get(stream))
-
-    def finish(self) -> None:
-        """Wait for the task's work."""
-        backend = self._backend
-        try:
-            backend.set_stream(self._stream)
-            if backend.is_current_stream_capturing():  # it would swallow the work of every later task
-                self._stream = backend.Stream(self._device, priority=_PRIORITY)
-                raise RuntimeError("the task began a graph capture on its worker's stream, and did not end it")
-            self.leaving()
-            for event in self._events.values():
-                event.synchronize()
-        finally:
-            self._is_in_task, self._events = False, {}
-            backend.set_stream(backend.default_stream(self._device))
-
-
-class _Worker(local):
-    stream: WorkerStream | None = None
-
-
-_worker = _Worker()
-_watched: dict[Any, Patch] = {}
-
-
-def _watch_switches(backend: Any) -> None:
-    """Never undone: a pool needs no shims, and outlives `uninstall()`."""
-    with locked(_watched):
-        if backend in _watched:
-            return
-        patch = _watched[backend] = Patch()
-        patch.redirect(backend, "set_stream", _noting_the_stream_left)
-        if hasattr(backend.Stream, "__exit__"):
-            patch.wrap(backend.Stream, "__exit__", _noting_the_stream_left)
-        if backend is torch.cuda and hasattr(getattr(torch, "accelerator", None), "set_stream"):
-            patch.redirect(torch.accelerator, "set_stream", _noting_the_stream_left)
-
-
-@unless_compiling
-def _noting_the_stream_left(stock: Function) -> Function:
-    def switch(*args: Any, **kwargs: Any) -> Any:
-        if _worker.stream is not None:
-            _worker.stream.leaving()
-        return stock(*args, **kwargs)
-
-    return switch

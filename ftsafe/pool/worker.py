@@ -14,8 +14,9 @@ from ftsafe.pool.devices import Device
 from ftsafe.pool.janitor import Janitor, is_from_a_capture
 from ftsafe.pool.modes import fix_intra_op_threads, under_modes
 from ftsafe.pool.scheduler import Scheduler, logger
-from ftsafe.pool.streams import Origin, WorkerStream, hand_over, tensors_in, wait_on_host
+from ftsafe.pool.streams import Origin, hand_over, tensors_in, wait_on_host
 from ftsafe.pool.task import IDLE_NAP, NAP, Alarm, Task, this_thread
+from ftsafe.pool.worker_stream import WorkerStream
 
 Warmup = Callable[[Any], object]
 
@@ -138,7 +139,7 @@ class Worker:
         task.call, origins = None, task.origins
         del task  # or the task's error would refer back to it, through this frame
         if origins or self._stream:
-            self._follow(origins)
+            scopes = (*self._follow(origins), *scopes)
         if after is not None:
             self._wait_for(after)
         if scopes or (modes is not True and modes is not False):
@@ -147,10 +148,9 @@ class Worker:
         set_grad_enabled(modes)
         return function(*args, **kwargs)
 
-    def _follow(self, origins: Sequence[Origin]) -> None:
+    def _follow(self, origins: Sequence[Origin]) -> request.Stack:
         wait_on_host(origins, but_for=self.device.torch_device)
-        if self._stream is not None:
-            self._stream.begin(origins)
+        return () if self._stream is None else (self._stream.begin(origins),)
 
     def _hand_over(self, task: Task, result: object, arguments: object) -> None:
         try:

@@ -37,6 +37,17 @@ class Stream(torch.Stream):
         stream.queue, stream._outer = queue, []
         return stream
 
+    @property
+    def cuda_stream(self) -> Queue:
+        """The raw handle."""
+        return self.queue
+
+    def __hash__(self) -> int:
+        return hash(self.cuda_stream)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream) and self.queue is other.queue
+
     def query(self) -> bool:
         self.queue.check_host_access()
         return not self.queue.is_busy
@@ -60,7 +71,9 @@ class Stream(torch.Stream):
         _switch_to(self)  # not through `set_stream`: torch does this one in C++
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, *exc_info: Any) -> None:
+        if hasattr(torch.Stream, "__exit__"):  # which torch's own streams inherit. For a CPU stream it does nothing.
+            torch.Stream.__exit__(torch.Stream("cpu"), *exc_info)
         _switch_to(self._outer.pop())
 
 

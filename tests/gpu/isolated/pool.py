@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from concurrent.futures import BrokenExecutor
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 
 import pytest
 import torch
@@ -84,6 +84,58 @@ def test_the_future_waits_for_a_stream_that_the_task_made(gpu, go, enter, raises
     assert_pending(future)
     go.set()
     assert bool(future.exception(LIMIT)) == raises and data.tolist() == [3] * 4
+
+
+def on_a_thread(work):
+    (thread := threading.Thread(target=work)).start()
+    thread.join(LIMIT)
+
+
+def on_a_side_stream(work):
+    with sim.stream(sim.Stream()):
+        work()
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        lambda kernel, _: sim.Stream().cuda_stream.enqueue(kernel),
+        lambda kernel, _: sim.Stream("sim:1").cuda_stream.enqueue(kernel),
+        lambda kernel, _: on_a_thread(lambda: sim.enqueue(kernel)),
+        lambda kernel, _: on_a_thread(lambda: on_a_side_stream(lambda: sim.enqueue(kernel))),
+        lambda kernel, helpers: helpers.submit(sim.enqueue, kernel).result(LIMIT),
+    ],
+)
+def test_the_future_waits_for_raw_handles_and_the_tasks_own_threads(gpu, go, launch):
+    with ThreadPoolExecutor(1) as helpers:
+        helpers.submit(int).result(LIMIT)  # its thread is older than the task
+        future = gpu.submit(launch, go.wait, helpers)
+        assert_pending(future)
+        go.set()
+        future.result(LIMIT)
+
+
+def test_a_task_that_only_looks_at_a_stream_does_not_wait_for_it(gpu):
+    with stalled(side := sim.Stream()):
+        assert gpu.submit(hash, side).result(LIMIT / 2) == hash(side)
+
+
+def test_a_thread_that_outlives_its_task_is_not_charged_to_the_next(gpu, go):
+    begin = threading.Event()
+    late = threading.Thread(target=lambda: (begin.wait(LIMIT), on_a_side_stream(lambda: sim.enqueue(go.wait))))
+    gpu.submit(late.start).result(LIMIT)
+    gpu.submit(lambda: (begin.set(), late.join(LIMIT))).result(LIMIT / 2)
+
+
+def test_torchs_own_stream_class_still_works_as_a_block(gpu):
+    def block():
+        with pytest.raises(KeyError), torch.Stream("cpu") as stream:
+            raise KeyError
+        return type(stream)
+
+    if not hasattr(torch.Stream, "__exit__"):
+        pytest.skip("torch.Stream is no context manager in this version")
+    assert gpu.submit(block).result(LIMIT) is block() is torch.Stream
 
 
 def test_the_future_does_not_wait_for_what_others_add_to_that_stream_later(gpu, go):
