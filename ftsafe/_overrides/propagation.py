@@ -36,6 +36,9 @@ WORK = "_ftsafe_work"
 LOAN = Block()
 """Lies on top of the blocks that were lent, and not merely inherited: the work is a part of the holder's own."""
 LOAN.is_open, LOAN.is_inherited = True, False
+_FROM_A_HOLDER = Block()
+"""Marks work that a lock's holder handed off without the lock. The holder may wait for it, so its own waits count."""
+_FROM_A_HOLDER.is_open, _FROM_A_HOLDER.concerns_backward = True, False
 
 
 def carry(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -50,7 +53,9 @@ def inherited() -> Stack:
     stack = request.current()
     if not holds_a_lock(stack):
         return tuple(block for block in stack if block is not LOAN)
-    return _lent(stack) if _is_library_at_work() else tuple(block for block in stack if block.is_inherited)
+    if _is_library_at_work():
+        return _lent(stack)
+    return (*(block for block in stack if block.is_inherited and block is not _FROM_A_HOLDER), _FROM_A_HOLDER)
 
 
 def holds_a_lock(stack: Stack) -> bool:

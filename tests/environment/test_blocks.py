@@ -1,5 +1,6 @@
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -104,3 +105,30 @@ def test_a_value_that_cannot_be_set_leaves_nothing_behind():
     with pytest.raises(ValueError, match="null"), patch_environment(ft_a=1, ft_b="\0"):
         pass
     assert dict(os.environ) == before
+
+
+def on_a_pool(work):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+def on_a_thread(work):
+    results = []
+    (thread := threading.Thread(target=lambda: results.append(work()))).start()
+    thread.join()
+    return results[0]
+
+
+def on_a_device_pool(work):
+    with ftsafe.DevicePool({"cpu": 1}) as pool:
+        return pool.submit(work).result()
+
+
+@pytest.mark.filterwarnings("error::ftsafe.FtsafeWarning")
+@pytest.mark.parametrize("second", [on_a_pool, on_a_thread, on_a_device_pool])
+@pytest.mark.parametrize("first", [on_a_pool, on_a_thread, on_a_device_pool])
+def test_a_block_lends_its_turn_through_a_chain_of_waits(monkeypatch, first, second):
+    monkeypatch.setenv("FTSAFE_STALL_TIMEOUT", "2")
+    with patch_environment(ft_a=1):
+        assert first(lambda: second(lambda: on_a_pool(lambda: value_inside(ft_a=2)))) == "2"
+        assert os.environ["FT_A"] == "1"
