@@ -2,6 +2,7 @@
 
 Read in this order:
 
+    operands      following the operand stack
     bytecode      what one function does to one of its arguments
     stores        what a call stores on the modules of a tree, from their classes' code
     conditions    the stores that happen only for some options, and the writes that no store shows
@@ -11,7 +12,8 @@ Read in this order:
     access_sets   the objects that one call reads, and those that it writes
     barriers      stopping a call just before it writes
     lasting       noticing state that lasts from one call to the next
-    calls         a call's or a block's way through the model lock
+    calls         a call's way through the model lock
+    blocks        a block's way through it
     per_call      attributes of which each call has its own
     interceptors  where calls are intercepted
     in_flight     calls that began before their module had an interceptor

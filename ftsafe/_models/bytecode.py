@@ -11,6 +11,8 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
+from ftsafe._models.operands import NO_EFFECT, VARIABLE_MOVES, Operands, moves
+
 Path = tuple[str, ...]
 
 _CONTAINER_WRITES = {"append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear"}
@@ -18,8 +20,7 @@ _CONTAINER_WRITES |= {"update", "setdefault", "move_to_end"}
 _MODULE_WRITES = {"register_forward_hook", "register_forward_pre_hook"}
 _NAMED_WRITES = {"register_buffer", "register_parameter", "add_module", "__setattr__"}
 _VIEWS = {"values", "items", "modules", "named_modules", "children", "named_children"}
-_NO_EFFECT = {"NOP", "RESUME", "EXTENDED_ARG", "NOT_TAKEN", "KW_NAMES", "PRECALL", "DELETE_FAST"}
-_NO_EFFECT |= {"LIST_TO_TUPLE", "CALL_INTRINSIC_1"}
+_NO_EFFECT = {*NO_EFFECT, "KW_NAMES", "LIST_TO_TUPLE", "CALL_INTRINSIC_1"}
 
 
 @dataclass
@@ -55,20 +56,19 @@ def uses(code: CodeType, argument: str) -> Uses:
     return found
 
 
-class _Pass:
+class _Pass(Operands[_Slot]):
     def __init__(self, code: CodeType, paths: dict[str, Path], found: Uses) -> None:
+        super().__init__()
         self._code = code
         self._paths = paths
         self._found = found
-        self._stack: list[_Slot] = []
 
     def run(self) -> None:
         at_jumps: dict[int, list[_Slot]] = {}
         for step in dis.get_instructions(self._code):
             self._stack = at_jumps.pop(step.offset, self._stack)
             if step.opcode in dis.hasjrel:
-                depth = len(self._stack) + dis.stack_effect(step.opcode, step.arg, jump=True)
-                at_jumps[step.argval] = [*self._stack, None, None][: max(depth, 0)]
+                at_jumps[step.argval] = self._after_jump(step)
             self._follow(step)
         for inner in self._code.co_consts:
             enclosed = inner.co_freevars if isinstance(inner, CodeType) else ()
@@ -80,10 +80,8 @@ class _Pass:
         if name in _NO_EFFECT:
             return
         effect = dis.stack_effect(step.opcode, step.arg, jump=False)
-        if name.startswith(("LOAD_FAST", "STORE_FAST", "LOAD_DEREF", "STORE_DEREF")):
-            # One instruction may move two variables, as STORE_FAST_LOAD_FAST does.
-            verbs = [word for word in name.split("_") if word in ("LOAD", "STORE")]
-            for verb, variable in zip(verbs, value if isinstance(value, tuple) else [value], strict=True):
+        if name.startswith(VARIABLE_MOVES):
+            for verb, variable in moves(step):
                 if verb == "LOAD":
                     stack.append(self._paths.get(variable, _Name(variable)))
                 elif isinstance(top := self._pop(1)[0], tuple):
@@ -114,29 +112,12 @@ class _Pass:
             stack.append(self._call(second if first is None else first, packed if isinstance(packed, list) else []))
         elif name in ("BUILD_TUPLE", "BUILD_LIST"):
             stack.append(self._pop(value))
-        elif name == "GET_ITER":  # from Python 3.15 a loop keeps two entries
-            stack += self._pop(1) * (1 + effect)
         elif name == "FOR_ITER":
             stack += self._pop(1) * 2
         elif name == "UNPACK_SEQUENCE":
             stack += self._pop(1) * value
-        elif name in ("COPY", "SWAP"):
-            stack[:0] = [None] * (value - len(stack))
-            if name == "COPY":
-                stack.append(stack[-value])
-            else:
-                stack[-1], stack[-value] = stack[-value], stack[-1]
-        elif name.startswith(("POP_", "STORE_", "JUMP", "END_FOR", "LIST_")):
-            self._pop(-effect)
-        elif effect > 0:
-            stack += [None] * effect
         else:
-            self._pop(1 - effect)
-            stack.append(None)
-
-    def _pop(self, count: int) -> list[_Slot]:
-        """Exception handlers begin with a stack that one pass does not know, so it may be too short."""
-        return [self._stack.pop() if self._stack else None for _ in range(count)][::-1]
+            self._follow_any(step)
 
     def _load(self, owner: _Slot, name: str) -> _Slot:
         if owner == _Name("super()"):

@@ -1,4 +1,4 @@
-"""A call's or a block's way through the model lock.
+"""A call's way through the model lock.
 
 One lock serves every model, because models overlap: they nest, and share layers and configs. A claim's mode is its
 access set, which it gets all at once, so there is no order of locks to get wrong. Work that a call hands to another
@@ -23,12 +23,12 @@ from torch.compiler import is_dynamo_compiling
 
 from ftsafe._errors import log
 from ftsafe._models import barriers
-from ftsafe._models.access_sets import Odds, Prediction, Tree, access_of_block, access_of_call, predict, tree_of_call
+from ftsafe._models.access_sets import Odds, Prediction, Tree, access_of_call, predict, tree_of_call
 from ftsafe._models.conditions import may_write
 from ftsafe._models.history import History, Kind, Write, histories
 from ftsafe._models.lasting import warn_if_state_lasts
 from ftsafe._models.state import ATOMS, State, picture
-from ftsafe._overrides.propagation import LOAN, ExplicitBlock, InheritedBlock
+from ftsafe._overrides.propagation import LOAN
 from ftsafe._process.fork import after_fork
 from ftsafe._sync import request, stalls
 from ftsafe._sync.generators import follow_generator
@@ -46,7 +46,7 @@ _PICTURES_TO_BE_SURE = 3
 _MOST_VAIN_WALKS = 8
 
 models = Lock("the model")
-_NOTHING = Access()
+NOTHING = Access()
 _NOBODY: Set[int] = frozenset()
 _get_blocks = request.blocks.get
 never_compiled(is_dynamo_compiling)
@@ -87,7 +87,6 @@ class _Deferred(Access):
 
     reads = writes = frozenset()
     is_read = False
-    found: _Assessed | None = None
 
     def __init__(self, target: Any, state: State, kind: Kind, args: Any, options: dict[str, Any]) -> None:
         self.target = target
@@ -95,6 +94,7 @@ class _Deferred(Access):
         self.kind = kind
         self.args = args
         self.options = options
+        self.found: _Assessed | None = None
 
     def resolved(self) -> _Assessed:
         return self.found or self.assess()
@@ -129,26 +129,29 @@ def _likeness(name: str, value: object) -> object:
 class Call(barriers.Watched):
     """One call of a shared object, from `begin` to `end`. A call that an outer one covers gets none of its own."""
 
+    __slots__ = ("_access", "_is_first", "history", "inside", "is_nested", "kind", "own_values", "state", "target")
+
     is_inherited = True
-    inside = _NOBODY
+    inside: Set[int]
     """The ids of the objects whose calls this one covers."""
-    own_values: dict[int, dict[str, Any]] | None = None
+    own_values: dict[int, dict[str, Any]] | None
     """For shims that give each call its own value of an attribute."""
     _access: _Deferred | None
     _picture: dict[int, object] | None = None
     _turns: tuple[Write, ...] = ()
     _news: Sequence[str] = ()
-    _is_first = _has_walked = False
+    _has_walked = False
     _settings: object = None
     _written: Set[object] = _NOBODY
 
-    def __init__(self, target: Any, entry: str, args: Any, options: dict[str, Any], *, is_nested: bool) -> None:
-        self.target, self.is_nested = target, is_nested
-        self.history = history = histories[target]
-        self.state = state_of(target, history)
-        self.kind = history.kind_of(entry, options)
-        self._access = _Deferred(target, self.state, self.kind, args, options)
-        Claim.__init__(self, models, self._access, f"{history.name}.{entry}()")
+    def __init__(self, target: Any, entry: str, args: Any, options: dict[str, Any], is_nested: bool = False) -> None:
+        self.target, self.is_nested, self.inside = target, is_nested, _NOBODY
+        self._is_first, self.own_values = False, None
+        self.history = history = histories.by_id.get(id(target)) or histories[target]
+        self.state = state = state_of(target, history)
+        self.kind = kind = (not options and history.kinds.get(entry)) or history.kind_of(entry, options)
+        self._access = access = _Deferred(target, state, kind, args, options)
+        Claim.__init__(self, models, access, kind.what)
 
     @never_compiled
     def begin(self) -> None:
@@ -157,12 +160,12 @@ class Call(barriers.Watched):
         assert access is not None
         if not self.is_nested and (self.history.first_calls or (kind.is_new and self.state.is_foreign)):
             self._give_a_head_start()
-        version = kind.version, State.settings
+        version, settings = kind.version, State.settings
         if models.holders and not self.is_nested:
             self.mode = access.resolved()  # a known reader needs no mutex
         self.acquire()
-        while version != (kind.version, State.settings):  # a call or an explicit block has taught us more meanwhile
-            version, held = (kind.version, State.settings), access.found
+        while version is not kind.version or settings is not State.settings:  # others have taught us more meanwhile
+            version, settings, held = kind.version, State.settings, access.found
             self.state = access.state = state_of(self.target, self.history)
             fresh = held and access.assess()
             if held and fresh and (fresh.reads, fresh.writes) != (held.reads, held.writes):
@@ -188,7 +191,7 @@ class Call(barriers.Watched):
             self.inside = _NOBODY
             self.release()
             # A context may list the claim for long, and must not keep the model alive.
-            self.mode, self._access, self.target, self.own_values = _NOTHING, None, None, None
+            self.mode, self._access, self.target, self.own_values = NOTHING, None, None, None
         if self._news:
             log("turns", f"{self.what} takes turns: {'; '.join(self._news)}")
         if self.stored and self.has_written and has_returned and self.history.is_shared:
@@ -314,7 +317,7 @@ def _call_for(target: Any, entry: str, args: Any, options: dict[str, Any]) -> Ca
         if outer.is_open and isinstance(outer, Claim) and outer.lock is models:
             break
     else:
-        return Call(target, entry, args, options, is_nested=False)
+        return Call(target, entry, args, options)
     is_own = outer.thread == get_ident()
     if is_own and type(outer) is Call and entry == "forward" and outer.covers(target, options):
         return None
@@ -382,63 +385,3 @@ def generate_locked(
 def _forget_first_calls() -> None:
     for history in list(histories.by_id.values()):
         history.first_calls = {}
-
-
-def versions_of(tree: Tree) -> set[int]:
-    """Return what `shared` reads and only `exclusive` writes. No object has such an id."""
-    return {-key for key in (*tree.ids, *map(id, tree.parts))}
-
-
-class _DeferredVersions(Access):
-    reads = writes = frozenset()
-    is_read = False
-
-    def __init__(self, target: Any) -> None:
-        self._target = target
-
-    def resolved(self) -> Access:
-        return Access(versions_of(Tree(self._target)))
-
-
-class SameVersion(Claim):
-    """Held through a library's own call of several steps. Each step takes the lock that it needs by itself."""
-
-    is_inherited = True
-
-
-@stays_eager
-def call_one_version(target: Any, entry: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    if is_dynamo_compiling():
-        return function(target, *args, **kwargs)
-    claim = _same_version(target, entry)
-    try:
-        return function(target, *args, **kwargs)
-    finally:
-        _end(claim)
-
-
-@never_compiled
-def _same_version(target: Any, entry: str) -> Claim:
-    return SameVersion(models, _DeferredVersions(target), f"{type(target).__name__}.{entry}()").__enter__()
-
-
-@never_compiled
-def _end(claim: Claim) -> None:
-    claim.release()
-    claim.mode = _NOTHING
-
-
-class Exclusive(ExplicitBlock):
-    has_plain_objects = False
-    """Whether it holds an object whose changes no barrier sees."""
-
-    def release(self) -> None:
-        State.settings = object()
-        if self.has_plain_objects or not barriers.are_available():
-            State.expire_all()
-        super().release()
-
-
-def alone_in(*targets: Any, what: str) -> Claim:
-    """Return a block that keeps other requests' calls out of `targets`. `what` names it in messages."""
-    return InheritedBlock(models, access_of_block(*targets), what)  # now, because the block may take the model apart

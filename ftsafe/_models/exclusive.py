@@ -9,7 +9,8 @@ from typing import Any
 from torch.nn import Module
 
 from ftsafe._models.access_sets import Tree, access_of_block, is_pipeline, top_modules
-from ftsafe._models.calls import Exclusive, SameVersion, alone_in, models, versions_of
+from ftsafe._models.blocks import Exclusive, SameVersion, alone_in, versions_of
+from ftsafe._models.calls import models
 from ftsafe._models.history import histories
 from ftsafe._models.in_flight import drain
 from ftsafe._models.interceptors import Interceptor, add_interceptors, remove_interceptors

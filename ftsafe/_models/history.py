@@ -30,8 +30,8 @@ class Write(NamedTuple):
 class Kind:
     """The calls of one method that have the same options set to True."""
 
-    def __init__(self, entry: str, flags: tuple[str, ...]) -> None:
-        self.entry, self.flags = entry, flags
+    def __init__(self, entry: str, flags: tuple[str, ...], what: str) -> None:
+        self.entry, self.flags, self.what = entry, flags, what
         self.version = object()
         """Replaced when the next call needs other access than the last."""
         self.is_new = True
@@ -90,10 +90,11 @@ class History:
         self.was_warned_about = False
 
     def kind_of(self, entry: str, options: Mapping[str, object]) -> Kind:
-        flags = tuple(sorted([name for name, value in options.items() if value is True])) if options else ()
-        if (kind := self.kinds.get((entry, flags))) is None:
-            flags = flags if len(self.kinds) < _MOST_KINDS else ()
-            kind = self.kinds.setdefault((entry, flags), Kind(entry, flags))
+        flags = [name for name, value in options.items() if value is True]
+        key = (entry, *sorted(flags)) if flags else entry
+        if (kind := self.kinds.get(key)) is None:
+            key, flags = (key, flags) if len(self.kinds) < _MOST_KINDS else (entry, [])
+            kind = self.kinds.setdefault(key, Kind(entry, tuple(sorted(flags)), f"{self.name}.{entry}()"))
         return kind
 
     def start_afresh(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 from torch.nn import Module
 
 from ftsafe._models.access_sets import Tree, is_pipeline
-from ftsafe._models.calls import alone_in
+from ftsafe._models.blocks import alone_in
 from ftsafe._models.replica import Plan, is_tokenizer, replicate
 from ftsafe._models.replica_sets import replica_sets
 from ftsafe._models.state import ATOMS, own_attributes

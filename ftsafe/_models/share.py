@@ -82,7 +82,7 @@ def takes_turns(model: Any, /, **options: Any) -> list[str]:
         if flags <= set(kind.flags) and flags.issuperset(options.keys() & kind.flags)
     ]
     for entry in _main_entries(model) - {kind.entry for kind in kinds}:
-        unseen = Kind(entry, ())
+        unseen = Kind(entry, (), "")
         unseen.is_new = all(kind.is_new for kind in kinds)
         kinds.append(unseen)
     found = (each for kind in kinds for each in reasons_to_wait(tree, model, state, kind, options))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torch.nn import ModuleList, Sequential
 
+from ftsafe._models.operands import NO_EFFECT, VARIABLE_MOVES, Operands, moves
 from ftsafe._models.state import ABSENT, attribute_of, is_ownable, own_attributes
 from ftsafe._torch import names
 
@@ -38,8 +39,7 @@ _VIEWS = {"getattr", "vars", "get", "setdefault", "view", "view_as", "narrow", "
 _VIEWS |= {"detach", "squeeze", "unsqueeze", "transpose", "permute", "diagonal", "numpy", "ravel"}
 _LISTINGS = {"zip", "enumerate", "reversed", "iter", "list", "tuple", "sorted", "values", "items", "modules"}
 _LISTINGS |= {"children", "named_modules", "named_children", "parameters", "buffers"}
-_NO_EFFECT = {"NOP", "RESUME", "EXTENDED_ARG", "NOT_TAKEN", "PRECALL", "DELETE_FAST", "MAKE_CELL"}
-_NO_EFFECT |= {"COPY_FREE_VARS", "TO_BOOL"}
+_NO_EFFECT = {*NO_EFFECT, "MAKE_CELL", "COPY_FREE_VARS", "TO_BOOL"}
 _MOST_ITEMS = 256
 
 
@@ -85,10 +85,10 @@ def root_of(expression: Expression) -> str:
     return expression[1] if expression and expression[0] == "variable" else ""
 
 
-class _Pass:
+class _Pass(Operands[Expression]):
     def __init__(self, code: CodeType) -> None:
+        super().__init__()
         self._code = code
-        self._stack: list[Expression] = []
         self._at_jumps: dict[int, list[Expression]] = {}
         self._aliases = {"self", *code.co_varnames[: min(code.co_argcount, 1)]}
         self._keywords: tuple[str, ...] = ()
@@ -110,8 +110,7 @@ class _Pass:
             if step.opcode in dis.hasjrel or step.is_jump_target:
                 self._loads_on_this_path.clear()
             if step.opcode in dis.hasjrel and step.argval > step.offset:
-                depth = len(self._stack) + dis.stack_effect(step.opcode, step.arg, jump=True)
-                stack = [*self._stack, None, None][: max(depth, 0)]
+                stack = self._after_jump(step)
                 self._at_jumps[step.argval] = _merged(self._at_jumps.get(step.argval, stack), stack)
             if step.opname not in _NO_EFFECT:
                 self._follow(step, following)
@@ -124,9 +123,8 @@ class _Pass:
     def _follow(self, step: dis.Instruction, following: dis.Instruction) -> None:
         name, value, stack = step.opname, step.argval, self._stack
         effect = dis.stack_effect(step.opcode, step.arg, jump=False)
-        if name.startswith(("LOAD_FAST", "STORE_FAST", "LOAD_DEREF", "STORE_DEREF")):
-            verbs = [word for word in name.split("_") if word in ("LOAD", "STORE")]
-            for verb, variable in zip(verbs, value if isinstance(value, tuple) else [value], strict=True):
+        if name.startswith(VARIABLE_MOVES):
+            for verb, variable in moves(step):
                 if verb == "LOAD":
                     stack.append(("variable", variable))
                 elif self._is_alias(self._pop(1)[0]):
@@ -175,32 +173,19 @@ class _Pass:
             stack.append(("text", *self._pop(value)))
         elif name == "FORMAT_SIMPLE" or (name == "FORMAT_VALUE" and not step.arg):
             pass
-        elif name == "GET_ITER":  # from Python 3.15 a loop keeps two entries
-            stack += self._pop(1) * (1 + effect)
         elif name == "FOR_ITER":
             stack += [(items := self._pop(1)[0]), ("item", items, None)]
         elif name == "UNPACK_SEQUENCE":
             stack += [("item", self._pop(1)[0], None)] * value
         elif name in ("BUILD_TUPLE", "BUILD_LIST") and following.opname in ("GET_ITER", "KW_NAMES", "LOAD_CONST"):
             stack.append(("either", *self._pop(value)))  # to loop over, or to give as `out=`
-        elif name in ("COPY", "SWAP"):
-            stack[:0] = [None] * (value - len(stack))
-            if name == "SWAP":
-                stack[-1], stack[-value] = stack[-value], stack[-1]
-                return
-            # `owner.name += 1` and `owner[key] += 1` must stop before they read.
-            if (value, following.opname) == (1, "LOAD_ATTR"):
-                self._add(step, Site(How.STORES, stack[-1], ("constant", following.argval), is_update=True))
-            elif (value, following.opname, following.arg) == (2, "COPY", 2):
-                self._add(step, Site(How.STORES, stack[-2], stack[-1], is_update=True))
-            stack.append(stack[-value])
-        elif name.startswith(("POP_", "STORE_", "JUMP", "END_FOR", "LIST_", "DICT_", "SET_ADD", "MAP_ADD")):
-            self._pop(-effect)
-        elif effect > 0:
-            stack += [None] * effect
         else:
-            self._pop(1 - effect)
-            stack.append(None)
+            self._follow_any(step)
+            # `owner.name += 1` and `owner[key] += 1` must stop before they read.
+            if (name, value, following.opname) == ("COPY", 1, "LOAD_ATTR"):
+                self._add(step, Site(How.STORES, stack[-1], ("constant", following.argval), is_update=True))
+            elif (name, value, following.opname, following.arg) == ("COPY", 2, "COPY", 2):
+                self._add(step, Site(How.STORES, stack[-1], stack[-2], is_update=True))
 
     def _call(self, step: dis.Instruction, callee: Expression, arguments: list[Expression]) -> Expression:
         keywords, self._keywords = dict(zip(self._keywords[::-1], arguments[::-1], strict=False)), ()
@@ -250,10 +235,6 @@ class _Pass:
             case ("call", callee, *arguments) if _name_of(callee) in _VIEWS or _name_of(callee).startswith("get_"):
                 return self._is_alias(_source_of(callee, arguments))
         return False
-
-    def _pop(self, count: int) -> list[Expression]:
-        """Exception handlers begin with a stack that one pass does not know, so it may be too short."""
-        return [self._stack.pop() if self._stack else None for _ in range(count)][::-1]
 
 
 def _merged(first: list[Expression], second: list[Expression]) -> list[Expression]:

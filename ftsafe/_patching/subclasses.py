@@ -87,7 +87,7 @@ class _Hierarchy:
         self._is_undone = False
 
     def visit(self, kind: type) -> None:
-        for holder in kind.__mro__:
+        for holder in reversed(kind.__mro__):
             if holder not in self._leave_out and (key := id(holder)) not in self._visited:
                 mark = ref(holder, partial(self._visited.pop, key))
                 if self._visited.setdefault(key, mark) is mark:
@@ -114,13 +114,24 @@ class _Hierarchy:
                         type.__setattr__(kind, name, value := found.method)
 
     def _wrap_methods(self, kind: type) -> None:
+        left = {}
         for name, method in vars(kind).copy().items():
             if type(method) is not FunctionType or method.__code__.co_flags & self._left_alone:
                 continue
             if _link_of(method) not in self._links and (link := self.link(kind, name, method)):
-                wrapper = self._wrap(kind, link)
-                with patching:
-                    type.__setattr__(kind, name, wrapper)  # a metaclass may count or refuse assignments
+                _store(kind, name, self._wrap(kind, link))
+            elif name != method.__name__:
+                left[name] = method
+        # An alias must stay the function that pickle finds under its name.
+        for name, method in left.items():
+            for wrapper in (vars(base).get(method.__name__) for base in kind.__mro__):
+                if (found := _link_of(wrapper)) and found.method is method:
+                    _store(kind, name, wrapper)
+
+
+def _store(kind: type, name: str, wrapper: object) -> None:
+    with patching:
+        type.__setattr__(kind, name, wrapper)  # a metaclass may count or refuse assignments
 
 
 class _Link:

@@ -35,7 +35,7 @@ _PROMOTING_WITHOUT_A_POINTWISE_TAG = {
 # These do a part of their arithmetic in integers, so the rules apply to the steps that they are made of.
 _COMPOSITES = {
     *("rdiv", "gradient", "cumulative_trapezoid", "trapezoid", "trapz", "pairwise_distance", "cov", "corrcoef"),
-    *("tanhshrink", "softsign", "local_response_norm", "triplet_margin_with_distance_loss"),
+    *("isclose", "tanhshrink", "softsign", "local_response_norm", "triplet_margin_with_distance_loss"),
     *(f"{name}_loss" for name in ("cosine_embedding", "margin_ranking", "poisson_nll", "triplet_margin")),
 }
 _COMPARISONS = {
@@ -266,6 +266,13 @@ def _promote_one(call: _Call) -> Any:
         return call.run_on(lambda value: torch.as_tensor(value, dtype=wanted, device=first.device), kept=position)
     if not any(isinstance(value, torch.Tensor) for value in call.arguments) and isinstance(result, torch.Tensor):
         call.args = torch.scalar_tensor(call.args[0], dtype=wanted, device=result.device), *call.args[1:]
+    # A division reads a divisor of one element as it was given, so only torch may cast that.
+    is_division = call.name.strip("_").removeprefix("foreach_") in ("div", "divide", "true_divide", "truediv")
+    if is_division and call.args and isinstance(call.args[0], torch.Tensor | list | tuple):
+        if "other" in call.kwargs:
+            call.kwargs = dict(call.kwargs)
+            call.args = *call.args, call.kwargs.pop("other")
+        return call.run_on(_cast_to(wanted), kept=1)
     return call.run_on(_cast_to(wanted))
 
 

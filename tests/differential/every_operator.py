@@ -83,7 +83,7 @@ def samples_of(op):
                 if "dtype" in sample.kwargs:
                     yield (sample.input, *sample.args), {k: v for k, v in sample.kwargs.items() if k != "dtype"}
     if isinstance(op, database.BinaryUfuncInfo) or op.name in ("bucketize", "searchsorted", "isin", "clamp"):
-        for other in (*NUMBERS, WIDE.flip(0), WIDE.bfloat16(), torch.tensor(0.3)):
+        for other in (*NUMBERS, WIDE.flip(0), WIDE.bfloat16(), torch.tensor(0.3), WIDE[2], WIDE[4:5]):
             yield from [((WIDE, other), {}), ((other, WIDE), {})]
         yield (3, 0.7), {}
     elif isinstance(op, database.UnaryUfuncInfo):

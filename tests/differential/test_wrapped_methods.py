@@ -168,3 +168,26 @@ def make():
 
 see(pickle.loads(pickle.dumps(make().decode)) is encode)
 """) == [["tuple", "True"]]
+
+
+def test_an_alias_of_a_wrapped_method_is_still_that_method(same_as_stock):
+    program = """
+import pickle, transformers
+
+class Mixin:
+    def decode(self):
+        return 1
+
+    unpack = decode
+
+def make():
+    class Local(transformers.PreTrainedModel, Mixin):
+        get_own_features = helper = Mixin.decode
+
+    return Local
+
+Local = make()
+for alias in (Mixin.unpack, Local.get_own_features, Local.helper):
+    see(pickle.loads(pickle.dumps(alias)) is alias is Mixin.decode)
+"""
+    assert same_as_stock(program) == [["tuple", "True"]] * 3

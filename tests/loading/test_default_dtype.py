@@ -76,6 +76,7 @@ EXPRESSIONS = """
     torch.sparse_coo_tensor([[0]], [0.1]).to_dense(); torch.sparse_coo_tensor(size=(2,)).dtype
     torch.sparse_csr_tensor([0, 1], [0], [0.1]).values(); torch.sparse_bsc_tensor([0, 1], [0], [[[0.1]]]).values()
     torch.sparse_compressed_tensor([0, 1], [0], values=[0.1], layout=torch.sparse_csc).values()
+    INTEGERS / INTEGERS[296]; INTEGERS.div(other=INTEGERS[296:297]); torch.isclose(INTEGERS * 7, INTEGERS[292] * 7)
     torch.gradient(INTEGERS**2); torch.inference_mode()(torch.gradient)(INTEGERS**2)
     torch.signal.windows.hann(9); torch.distributions.Normal(0, 1).sample((3,))
 """

@@ -11,7 +11,8 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from ftsafe._models.calls import alone_in, call_locked
+from ftsafe._models.blocks import alone_in
+from ftsafe._models.calls import call_locked
 from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._patching.patch import Function, Patch, expect
 from ftsafe._torch.eager import stays_eager

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from ftsafe._models.calls import alone_in
+from ftsafe._models.blocks import alone_in
 from ftsafe._overrides.settings import in_order
 from ftsafe._patching.patch import Function, Patch
 

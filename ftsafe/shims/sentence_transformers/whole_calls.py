@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from ftsafe._models.calls import call_one_version
+from ftsafe._models.blocks import call_one_version
 from ftsafe._models.interceptors import gate_methods
 from ftsafe._patching.patch import Patch, expect
 

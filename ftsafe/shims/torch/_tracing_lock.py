@@ -16,7 +16,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from ftsafe._models.calls import alone_in
+from ftsafe._models.blocks import alone_in
 from ftsafe._models.exclusive import alone_in_any
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._overrides.propagation import InheritedBlock

@@ -7,7 +7,7 @@ named in `exclusive`, since until then nothing intercepts them.
 from types import ModuleType
 from typing import Any
 
-from ftsafe._models.calls import alone_in
+from ftsafe._models.blocks import alone_in
 from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._patching.patch import Function, Patch, expect
 from ftsafe._torch import names

@@ -7,12 +7,14 @@ and every other change goes to the backend itself and renews the spares.
 """
 
 import _thread
+from collections.abc import Callable
 from contextvars import Context
 from itertools import count
 from typing import Any
 
 from ftsafe._patching.patch import Function, Patch
 from ftsafe._patching.side_table import SideTable
+from ftsafe._process.fork import patching
 from ftsafe._sync.lock import Claim, Lock
 from ftsafe._sync.modes import SHARED, Mode
 from ftsafe._sync.request import lookup
@@ -36,8 +38,9 @@ class _Spares:
 class Lease(Lock):
     """The lock of one backend, or of one Python tokenizer. Calls share it, unless they store on the tokenizer."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_lending: Callable[[], None] = lambda: None) -> None:
         super().__init__("a tokenizer")
+        self.before_lending = before_lending
         self.user: dict[None, Call | int] = {}
         """The call that has the backend itself, or its thread if it has no claim. Assumed atomic: `setdefault`."""
         self.claimed_for_user: list[Claim] = []
@@ -118,6 +121,7 @@ class Call(Claim):
     def take_spare(self, backend: Any, *, with_options: bool) -> bool | None:
         """Return whether another call had replaced the post-processor, or None if there is no spare to be had."""
         lease = self.lock
+        lease.before_lending()
         self._spares = spares = lease.spares
         spare = _popped(spares.idle)
         if spare is None and _popped(spares.permits) and (spare := lease._copy(backend)) is None:
@@ -183,6 +187,8 @@ class Leases:
 
     def __init__(self, patch: Patch) -> None:
         self._of_python_tokenizers = SideTable(Lease)
+        self._patch = patch
+        self._unwrapped_options: list[str] = []
         # An older backend cannot be weakly referenced, but every backend has a __dict__ that pickling ignores.
         # The key is new each time, since a lease from before an uninstall has missed changes.
         self._key = f"_ftsafe_lease_{next(_installs)}"
@@ -195,17 +201,33 @@ class Leases:
         for name, member in vars(Tokenizer).copy().items():
             if name == "post_processor":
                 wrap_member(patch, Tokenizer, name, self._on_own_backend, self._replacing)
+            elif name.startswith(_PER_CALL) and not callable(member):
+                self._unwrapped_options.append(name)
             elif name.startswith(_PER_CALL):
                 wrap_member(patch, Tokenizer, name, self._on_own_backend, self._on_own_backend)
             elif name in (*_PARTS, *_CHANGES):
                 wrap_member(patch, Tokenizer, name, self._renewing if callable(member) else None, self._renewing)
+        patch.on_undo(self._unwrapped_options.clear)
 
     def of(self, tokenizer: Any) -> tuple[Lease, Any]:
         """Return the tokenizer's lease, and its backend if it has one."""
         backend = tokenizer.__dict__.get("_tokenizer")
         if not isinstance(backend, self._backend_class):
             return self._of_python_tokenizers[tokenizer], None
-        return backend.__dict__.get(self._key) or backend.__dict__.setdefault(self._key, Lease()), backend
+        return backend.__dict__.get(self._key) or backend.__dict__.setdefault(
+            self._key, Lease(self._wrap_options)
+        ), backend
+
+    def _wrap_options(self) -> None:
+        """Each call reads three options, so they stay in Rust until some call has a spare.
+
+        Methods cannot wait as long, because a program may keep a bound one.
+        """
+        if self._unwrapped_options:
+            with patching:
+                for name in self._unwrapped_options:
+                    wrap_member(self._patch, self._backend_class, name, self._on_own_backend, self._on_own_backend)
+                self._unwrapped_options.clear()
 
     def _on_own_backend(self, member: Function) -> Function:
         key = self._key
@@ -216,11 +238,7 @@ class Leases:
                 backend = call.current_spare(backend)
             return member(backend, *args, **kwargs)
 
-        def read_on_own_backend(backend: Any) -> Any:  # each call reads three options, and this way is much quicker
-            lease = backend.__dict__.get(key)
-            return on_own_backend(backend) if lease is not None and lease.has_lent else member(backend)
-
-        return read_on_own_backend if member.__name__ == "__get__" else on_own_backend
+        return on_own_backend
 
     def _replacing(self, set_post_processor: Function) -> Function:
         on_own_backend = self._on_own_backend(set_post_processor)

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from ftsafe._errors import NotNeeded
-from ftsafe._models.calls import alone_in
+from ftsafe._models.blocks import alone_in
 from ftsafe._models.state import is_config, walk
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._patching.patch import Function, Patch, expect
