@@ -29,6 +29,8 @@ def overlay_for(release):
     if not folder.exists():
         # transformers pins its hub client and tokenizers; accelerate's dependencies would bring a second torch.
         options = ["--no-deps"] if release.startswith("accelerate") else []
+        if release.startswith("transformers==4"):  # the stack's datasets needs a newer hub client than this allows
+            options.append("datasets==4.4.1")
         install = ["pip", "install", "-q", "--compile-bytecode", "-p", sys.executable, "--target", folder]
         subprocess.run([find_uv(), *install, *options, release], check=True)
     return {**os.environ, "PYTHONPATH": str(folder)}

@@ -35,7 +35,7 @@ _PROMOTING_WITHOUT_A_POINTWISE_TAG = {
 # These do a part of their arithmetic in integers, so the rules apply to the steps that they are made of.
 _COMPOSITES = {
     *("rdiv", "gradient", "cumulative_trapezoid", "trapezoid", "trapz", "pairwise_distance", "cov", "corrcoef"),
-    *("isclose", "tanhshrink", "softsign", "local_response_norm", "triplet_margin_with_distance_loss"),
+    *("tanhshrink", "softsign", "local_response_norm", "triplet_margin_with_distance_loss"),
     *(f"{name}_loss" for name in ("cosine_embedding", "margin_ranking", "poisson_nll", "triplet_margin")),
 }
 _COMPARISONS = {
@@ -238,6 +238,18 @@ def _compare(call: _Call) -> Any:
     return call.args[0].copy_(result) if call.name[-1] == "_" and call.name[-2] != "_" else result
 
 
+def _compare_closeness(call: _Call) -> Any:
+    """Integers that are not equal are compared in the default dtype, where those that overflow are close to nothing."""
+    result = call.run()  # first, so that bad arguments raise torch's own error
+    if not call.has_only_integers():
+        return result
+    first, second = (value for value in call.arguments if isinstance(value, torch.Tensor))
+    is_finite = (first.to(call.dtype) - second.to(call.dtype)).isfinite()
+    as_floats = _Call("", torch.isclose, call.args, call.kwargs, call.dtype, None).run_on(_cast_to(call.dtype))
+    close = (first == second) | (as_floats & is_finite)
+    return close if call.name == "isclose" else bool(close.all())
+
+
 def _promote(call: _Call) -> Any:
     is_foreach = call.name.startswith("_foreach_") or getattr(call.function, "__module__", None) == "torch.foreach"
     return _promote_each(call) if is_foreach else _promote_one(call)
@@ -322,4 +334,4 @@ def _complex(dtype: Any) -> Any:
     return _COMPLEX.get(dtype, torch.complex64)
 
 
-_OWN_RULES = {"type": _convert, "randint": _draw_integers}
+_OWN_RULES = {"type": _convert, "randint": _draw_integers, **dict.fromkeys(("isclose", "allclose"), _compare_closeness)}

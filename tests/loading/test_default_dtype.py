@@ -77,6 +77,7 @@ EXPRESSIONS = """
     torch.sparse_csr_tensor([0, 1], [0], [0.1]).values(); torch.sparse_bsc_tensor([0, 1], [0], [[[0.1]]]).values()
     torch.sparse_compressed_tensor([0, 1], [0], values=[0.1], layout=torch.sparse_csc).values()
     INTEGERS / INTEGERS[296]; INTEGERS.div(other=INTEGERS[296:297]); torch.isclose(INTEGERS * 7, INTEGERS[292] * 7)
+    (INTEGERS * 300).isclose(other=INTEGERS * 300 + 1); torch.allclose(INTEGERS + 4096, INTEGERS + 4097, atol=0)
     torch.gradient(INTEGERS**2); torch.inference_mode()(torch.gradient)(INTEGERS**2)
     torch.signal.windows.hann(9); torch.distributions.Normal(0, 1).sample((3,))
 """
