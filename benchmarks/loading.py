@@ -3,6 +3,7 @@
 Each side has a process of its own, because concurrent loads leave stock transformers broken for good.
 """
 
+import os
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
@@ -10,7 +11,7 @@ from multiprocessing import get_context
 import torch
 import transformers
 from harness import SMOL, median_ratio, report, seconds
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 import ftsafe
 
@@ -44,6 +45,7 @@ def compare(folder, dtype):
 
 
 if __name__ == "__main__":
-    folder = snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"])
+    files = [hf_hub_download(SMOL, name) for name in ("config.json", "generation_config.json", "model.safetensors")]
+    folder = os.path.dirname(files[0])
     for dtype in (torch.bfloat16, torch.float32):  # as stored, and converted
         compare(folder, dtype)
