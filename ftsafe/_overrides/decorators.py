@@ -63,6 +63,8 @@ class Decorating(Generic[Value]):
                         item = step(sent)
                     except StopIteration as end:
                         return end.value
+                    finally:
+                        sent = None  # a thrown error's traceback holds this frame
                     try:
                         step, sent = steps.send, (yield item)
                     except BaseException as error:
@@ -80,6 +82,8 @@ class Decorating(Generic[Value]):
                         item = await step(sent)
                     except StopAsyncIteration:
                         return
+                    finally:
+                        sent = None
                     try:
                         step, sent = steps.asend, (yield item)
                     except BaseException as error:

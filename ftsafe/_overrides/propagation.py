@@ -260,7 +260,8 @@ class _Hooks(WhileInUse):
 
     def add(self, owner: object, name: str, decorator: Decorator) -> None:
         """Have `owner.name` behave as `decorator(original)` while any block is open."""
-        redirect = Redirect(innermost(owner, name))  # a tracer or mock that wraps it now may be gone later
+        # Innermost, because a tracer or mock that wraps it now may be gone later.
+        redirect = Redirect(innermost(owner, name), lets_go=True)
         with self.lock:
             self._redirects.append((redirect, decorator(redirect.original)))
             if self._users:

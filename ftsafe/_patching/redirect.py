@@ -29,10 +29,15 @@ _codes: dict[str, CodeType] = {}
 
 
 class Redirect:
-    """While open, `function(...)` calls `target(...)`. `original` behaves as the function did before."""
+    """While open, `function(...)` calls `target(...)`. `original` behaves as the function did before.
 
-    def __init__(self, function: FunctionType) -> None:
+    `lets_go` is for a function that drops an argument on purpose, as `Future.result` does so that its exception's
+    traceback makes no cycle. The frame in between then keeps no positional argument either.
+    """
+
+    def __init__(self, function: FunctionType, *, lets_go: bool = False) -> None:
         self.function = function
+        self._lets_go = lets_go
         self.original = clone(function)
         self.target: Callable[..., Any] = self.original
         self._is_open = False
@@ -66,7 +71,7 @@ class Redirect:
         vars(function).setdefault("__wrapped__", self.original)
         if parameter not in self._trampolines:
             code = unredirected(function).__code__
-            self._trampolines[parameter] = forwarding_code(code, parameter, code.co_freevars)
+            self._trampolines[parameter] = forwarding_code(code, parameter, code.co_freevars, lets_go=self._lets_go)
         _set_code(function, self._trampolines[parameter])
 
 
@@ -121,7 +126,9 @@ def clone(
     return twin
 
 
-def forwarding_code(code: CodeType, link: str, free_variables: tuple[str, ...], by_name: bool = False) -> CodeType:
+def forwarding_code(
+    code: CodeType, link: str, free_variables: tuple[str, ...], by_name: bool = False, lets_go: bool = False
+) -> CodeType:
     """Return code that takes the arguments that `code` takes, and passes them to `link.target`.
 
     `link` is one of `free_variables`, or else a new keyword parameter. The other parameters are the same because dynamo
@@ -136,7 +143,8 @@ def forwarding_code(code: CodeType, link: str, free_variables: tuple[str, ...], 
 
     unnamed = max(code.co_posonlyargcount, 1) if by_name and not star else len(positional)
     named = [f"{name}={name}" for name in (*positional[unnamed:], *keywords)]
-    call = f"{link}.target({', '.join([*positional[:unnamed], *star, *named, *stars])})"
+    passed = [f"({name}, {name} := None)[0]" if lets_go else name for name in positional[:unnamed]]
+    call = f"{link}.target({', '.join([*passed, *star, *named, *stars])})"
     if code.co_posonlyargcount:
         positional.insert(code.co_posonlyargcount, "/")
     if link not in free_variables:

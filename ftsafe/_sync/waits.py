@@ -80,7 +80,10 @@ class Wait:
     def fail(self, error: Exception, event: str) -> None:
         self.claim.lock.counters.add(**{f"{event}s": 1})
         log(event, str(error))
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # its traceback holds this frame, and through it the caller's tensors
 
     def sleep(self, seconds: float) -> None:
         self._alarm.acquire(timeout=seconds if seconds < _thread.TIMEOUT_MAX else -1)
