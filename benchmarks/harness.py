@@ -17,6 +17,7 @@ from typing import NamedTuple
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 import torch
+from huggingface_hub import hf_hub_download
 
 import ftsafe
 
@@ -86,6 +87,12 @@ def timer(jobs, repeats, block=nullcontext):
 
 def shimmed_over_stock(jobs, repeats, rounds):
     return median_ratio(timer(jobs, repeats, ftsafe.patched), timer(jobs, repeats), rounds)
+
+
+def folder_of(name):
+    """Download a model, so that loading it asks the hub nothing."""
+    files = [hf_hub_download(name, file) for file in ("config.json", "generation_config.json", "model.safetensors")]
+    return Path(files[0]).parent
 
 
 def memory_mib(field, process="self"):

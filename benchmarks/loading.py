@@ -3,15 +3,13 @@
 Each side has a process of its own, because concurrent loads leave stock transformers broken for good.
 """
 
-import os
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 
 import torch
 import transformers
-from harness import SMOL, median_ratio, report, seconds
-from huggingface_hub import hf_hub_download
+from harness import SMOL, folder_of, median_ratio, report, seconds
 
 import ftsafe
 
@@ -45,7 +43,5 @@ def compare(folder, dtype):
 
 
 if __name__ == "__main__":
-    files = [hf_hub_download(SMOL, name) for name in ("config.json", "generation_config.json", "model.safetensors")]
-    folder = os.path.dirname(files[0])
     for dtype in (torch.bfloat16, torch.float32):  # as stored, and converted
-        compare(folder, dtype)
+        compare(folder_of(SMOL), dtype)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from harness import MINI, SENTENCE, SMOL
+from harness import MINI, SENTENCE, SMOL, folder_of
 
 from ftsafe.stress.models import tiny_llama, token_ids
 
@@ -34,9 +34,13 @@ def workloads():
     tokenizer = transformers.AutoTokenizer.from_pretrained(MINI)
     mini = transformers.AutoModel.from_pretrained(MINI)
     smol = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    folder = folder_of(SMOL)
 
     def generate():
         return smol.generate(ids, min_new_tokens=4, max_new_tokens=4, do_sample=False)
+
+    def load():
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
 
     return [
         Workload("a tiny Llama forward", lambda: tiny(ids), 50, 0.5),
@@ -44,4 +48,5 @@ def workloads():
         Workload("MiniLM encode", lambda: mini(**tokenizer(SENTENCE, return_tensors="pt")), 5, 1),
         Workload("a training step", training_step(tiny_llama(hidden_size=256).train(), token_ids(0, 64)), 5, 1),
         Workload("SmolLM2 generate", generate, 1, 1),
+        Workload("a load of SmolLM2", load, 2, 3),
     ]

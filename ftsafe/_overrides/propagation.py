@@ -50,7 +50,8 @@ def carry(function: Callable[Parameters, Result]) -> Callable[Parameters, Result
 
 def inherited() -> Stack:
     """Return the blocks that work handed off by the calling request should see."""
-    stack = request.current()
+    if not (stack := request.current()):
+        return stack
     if not holds_a_lock(stack):
         return tuple(block for block in stack if block is not LOAN)
     if _is_library_at_work():

@@ -139,7 +139,8 @@ def block_with(key: Hashable) -> Scope | None:
 
 def current() -> Stack:
     """Return the calling request's open blocks."""
-    return tuple([block for block in blocks.get() if block.is_open])
+    stack = blocks.get()
+    return stack and tuple([block for block in stack if block.is_open])
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from ftsafe._overrides.decorators import decorating
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._overrides.proxies import unproxied
 from ftsafe._sync.request import lookup
-from ftsafe._torch.dtype_rules import call_under, is_affected
+from ftsafe._torch.dtype_rules import call_under, rule_for
 
 _KEY = "default dtype"
 _DEFAULTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -104,8 +104,8 @@ class _Emulation(TorchFunctionMode):
         self._has_joined = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not is_affected(function) or (dtype := lookup(_KEY)) is None:
-            return function(*args, **(kwargs or {}))
+        if rule_for(getattr(function, "__name__", ""))[1] is None or (dtype := lookup(_KEY)) is None:
+            return function(*args, **kwargs) if kwargs else function(*args)
         return call_under(dtype, _process_default(), function, args, kwargs or {})
 
     def join(self) -> None:

@@ -47,12 +47,8 @@ _NOT_OPERANDS = ("condition", "sorter", "out")
 _COMPLEX = {torch.float16: torch.complex32, torch.float32: torch.complex64, torch.float64: torch.complex128}
 
 
-def is_affected(function: Function) -> bool:
-    return _rule_for(getattr(function, "__name__", ""))[1] is not None
-
-
 def call_under(dtype: Any, process_default: Any, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    name, rule = _rule_for(getattr(function, "__name__", ""))
+    name, rule = rule_for(getattr(function, "__name__", ""))
     if rule is None or dtype is process_default or kwargs.get("dtype") is not None or not _is_torchs_own(function):
         return function(*args, **kwargs)
     if rule is _make and name in _PLAIN_FACTORIES and "out" not in kwargs:  # most of what building a model calls
@@ -87,7 +83,7 @@ class _Call:
 
 
 @cache
-def _rule_for(full_name: str) -> tuple[str, Callable[[_Call], Any] | None]:
+def rule_for(full_name: str) -> tuple[str, Callable[[_Call], Any] | None]:
     name = full_name.partition(".")[0]  # without the overload
     bare = name.strip("_").removeprefix("foreach_")
     if name in _CONSTRUCTORS:

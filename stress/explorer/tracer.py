@@ -24,7 +24,11 @@ class Tracer:
         self._codes: dict[int, CodePlaces] = {}  # by id: hashing a code object reads all its constants
 
     def on_line(self, code: CodeType, line: int) -> object:
-        places, actor = self._places_in(code), here.actor
+        try:  # not by a call, which would be a tenth of a step
+            places = self._codes[id(code)]
+        except KeyError:
+            places = self._places_in(code)
+        actor = here.actor
         place = places.lines[line] if line in places.lines else None  # noqa: SIM401
         if place is None and not places.is_plumbing:
             return sys.monitoring.DISABLE
