@@ -107,6 +107,8 @@ def set_up(stack: str) -> Path:
             "Could not install ftsafe from this checkout.",
             *(*install, "--reinstall-package", "ftsafe", "-e", CHECKOUT),
         )
+        # Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile ftsafe anew.
+        run(python, "-m", "compileall", "-qq", CHECKOUT / "ftsafe", CHECKOUT / "stress")
     return python
 
 
