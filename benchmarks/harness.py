@@ -96,8 +96,8 @@ def folder_of(name):
 
 
 def memory_mib(field, process="self"):
-    """Return a figure from /proc: VmRSS, RssAnon, VmHWM (the peak) or Pss (shared pages divided among their users)."""
-    text = "".join(Path(f"/proc/{process}/{file}").read_text() for file in ("status", "smaps_rollup"))
+    """Return a figure from /proc: VmRSS, RssAnon (private memory) or VmHWM (the peak)."""
+    text = Path(f"/proc/{process}/status").read_text()
     return int(re.search(rf"^{field}:\s+(\d+)", text, re.MULTILINE)[1]) / 1024
 
 

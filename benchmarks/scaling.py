@@ -1,6 +1,7 @@
 """Threads on one model under ftsafe, against stock, stock under one lock, and processes. Draws docs/scaling.svg.
 
-It runs 1, 2, 4, 8 and 16 threads as far as there are cores, on CUDA where there is one.
+It runs 1, 2, 4, 8 and 16 threads as far as there are cores, on CUDA where there is one. Stock and ftsafe each have
+a process: turning shims on and off in one would undo the interpreter's specialisations, which slows threads most.
 """
 
 import multiprocessing
@@ -9,12 +10,14 @@ import random
 import sys
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import torch
 import transformers
-from harness import MINI, SENTENCE, SMOL, estimate, memory_mib, report, timer
+from harness import MINI, SENTENCE, SMOL, estimate, memory_mib, report, seconds
 
 import ftsafe
 from ftsafe.stress.models import tiny_llama, token_ids
@@ -27,6 +30,7 @@ VARIANTS = ("stock", "one lock", "ftsafe", "processes")
 ROUNDS_AND_REPEATS = {"tiny Llama forward": (151, 40), "MiniLM encode": (61, 8), "SmolLM2 generate": (21, 1)}
 
 
+@cache
 def make_job(name):
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
@@ -81,28 +85,36 @@ def processes(name, count):
             worker.terminate()
 
 
-def compare(name, job, count):
-    """Return each variant's throughput over one stock thread."""
-    (number_of_rounds, repeats), lock = ROUNDS_AND_REPEATS[name], threading.Lock()
+def time_threads(name, count, is_locked):
+    job, lock = make_job(name), threading.Lock()
 
     def locked_job():
         with lock:
             job()
 
-    timer([job] * count, repeats, ftsafe.patched)()
-    threads_mib = memory_mib("Pss")  # before other processes share this one's libraries
+    return seconds([locked_job if is_locked else job] * count, ROUNDS_AND_REPEATS[name][1])
+
+
+def compare(name, stock, shimmed, count):
+    """Return each variant's throughput over one stock thread."""
+
+    def timer(side, threads, is_locked=False):
+        return lambda: side.submit(time_threads, name, threads, is_locked).result()
+
+    number_of_rounds, _ = ROUNDS_AND_REPEATS[name]
     with processes(name, count) as (in_processes, workers):
         variants = {
-            "one thread": timer([job], repeats),
-            "stock": timer([job] * count, repeats),
-            "one lock": timer([locked_job] * count, repeats),
-            "ftsafe": timer([job] * count, repeats, ftsafe.patched),
+            "one thread": timer(stock, 1),
+            "stock": timer(stock, count),
+            "one lock": timer(stock, count, is_locked=True),
+            "ftsafe": timer(shimmed, count),
             "processes": in_processes,
         }
         number_of_rounds = number_of_rounds if count > 1 else 11  # only the plot needs these
         orders = [random.Random(seed).sample(list(variants), len(variants)) for seed in range(number_of_rounds)]
         rounds = [{variant: variants[variant]() for variant in order} for order in orders]
-        processes_mib = sum(memory_mib("Pss", worker.pid) for worker in workers)
+        threads_mib = shimmed.submit(memory_mib, "RssAnon").result()
+        processes_mib = sum(memory_mib("RssAnon", worker.pid) for worker in workers)
 
     def speed(variant, against):
         return estimate(times[against] / times[variant] for times in rounds)
@@ -114,7 +126,7 @@ def compare(name, job, count):
         report(f"{label}: ftsafe of stock unlocked", f"{speed('ftsafe', 'stock'):.1%}", ">= 99%")
         report(f"{label}: ftsafe of processes", f"{speed('ftsafe', 'processes'):.1%}", ">= 97%")
         report(f"{label}: stock of processes", f"{speed('stock', 'processes'):.1%}")
-        report(f"{label}: MiB (PSS) of threads / processes", f"{threads_mib:.0f} / {processes_mib:.0f}")
+        report(f"{label}: private MiB of threads / processes", f"{threads_mib:.0f} / {processes_mib:.0f}")
     return speeds
 
 
@@ -138,7 +150,8 @@ if __name__ == "__main__":
     results = {}
     for name in ROUNDS_AND_REPEATS:
         if not sys.argv[1:] or name.startswith(sys.argv[1]):
-            job = make_job(name)
-            results[name] = [compare(name, job, count) for count in COUNTS]
+            spawn = multiprocessing.get_context("spawn")
+            with ProcessPoolExecutor(1, spawn) as stock, ProcessPoolExecutor(1, spawn, ftsafe.install) as shimmed:
+                results[name] = [compare(name, stock, shimmed, count) for count in COUNTS]
     if len(results) == len(ROUNDS_AND_REPEATS):
         draw(results)
