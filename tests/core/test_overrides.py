@@ -237,6 +237,7 @@ def in_a_thread(function):
 
 
 def test_work_handed_off_sees_the_block_and_the_same_workers_forget_it(library):
+    start = threading.Thread.start
     with ThreadPoolExecutor(1) as executor, ThreadPool(1) as pool:
         routes = [
             in_a_thread,
@@ -252,7 +253,7 @@ def test_work_handed_off_sees_the_block_and_the_same_workers_forget_it(library):
             assert elsewhere(lambda: executor.submit(library.build).result()) == "real"
             late = ftsafe.carry(library.build)
         assert {route(library.build) for route in routes} == {late()} == {"real"}
-    assert "__wrapped__" not in vars(threading.Thread.start)
+    assert threading.Thread.start is start
 
 
 def test_a_lock_is_lent_only_by_carry_or_to_a_librarys_own_threads():
