@@ -10,7 +10,7 @@ import torch
 
 import ftsafe
 from ftsafe._overrides.overrides import Overrides
-from ftsafe._overrides.propagation import HeldBlock
+from ftsafe._overrides.propagation import _FROM_A_HOLDER, HeldBlock
 from ftsafe._sync import request
 from ftsafe._sync.lock import EXCLUSIVE, Lock
 from support import LIMIT, spawn, wait_until
@@ -132,7 +132,7 @@ def test_a_task_sees_its_submitters_scopes_but_not_its_locks_or_the_pool_makers(
         pool = make_pool()
         assert spawn(lambda: pool.submit(request.lookup, "maker").result()).result(LIMIT) is None
     with Overrides({"scope": 1}) as scope, HeldBlock(Lock("the lock"), EXCLUSIVE, "the submitter"):
-        assert pool.submit(request.current).result(LIMIT) == (scope,)
+        assert pool.submit(request.current).result(LIMIT) == (scope, _FROM_A_HOLDER)
 
 
 def test_a_task_waits_for_its_event(make_pool):

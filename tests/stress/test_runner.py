@@ -189,7 +189,10 @@ def test_stopping_the_runner_leaves_no_process_behind(tmp_path, how):
         grandchild.wait()
     """
     command = [sys.executable, "-m", "ftsafe", "stress", write(tmp_path, "slow", body)]
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as runner:
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on "ignore"
+    runner = subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, before)
+    with runner:
         wait_until(lambda: len(list(tmp_path.glob("*.pids"))) == 2)
         os.kill(runner.pid, how)
         assert "Traceback" not in runner.communicate()[1]
