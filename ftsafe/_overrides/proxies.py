@@ -10,7 +10,7 @@ the stock library would give.
 """
 
 from collections import Counter
-from functools import update_wrapper
+from functools import WRAPPER_ASSIGNMENTS, update_wrapper
 from types import FunctionType
 from typing import Any
 
@@ -24,6 +24,7 @@ ABSENT: Any = object()
 # So a descriptor that keeps coming back stays; unlike a function, it shows bystanders the original object.
 _PLACEMENTS_BEFORE_STAYING = 50
 _placements: Counter[tuple[int, str]] = Counter()
+_NAMES = ("__module__", "__name__", "__qualname__", "__doc__")
 
 
 class Proxy(WhileInUse):
@@ -62,9 +63,23 @@ class Proxy(WhileInUse):
         covered = self.covered
 
         def dispatch(*args: Any, **kwargs: Any) -> Any:
+            """Holds the place of the covered function's docstring."""
             return lookup(self, covered)(*args, **kwargs)
 
-        return update_wrapper(dispatch, covered)
+        return _named_like(dispatch, covered)
+
+
+def _named_like(function: Any, model: Any) -> Any:
+    """`update_wrapper`, on a copy that is born with the names: from 3.14t, storing one stops every thread."""
+    names = {name: getattr(model, name, getattr(function, name)) for name in _NAMES}
+    code = function.__code__.replace(co_qualname=names["__qualname__"])
+    if function.__doc__ and isinstance(names["__doc__"], str):
+        code = code.replace(co_consts=(names["__doc__"], *code.co_consts[1:]))
+    namespace = {**function.__globals__, "__name__": names["__module__"]}
+    twin = FunctionType(code, namespace, names["__name__"], None, function.__closure__)
+    namespace["__name__"] = __name__  # dynamo looks for the globals in the module of this name
+    right = {name for name, value in names.items() if getattr(twin, name) == value}
+    return update_wrapper(twin, model, [name for name in WRAPPER_ASSIGNMENTS if name not in right])
 
 
 class _Descriptor:
