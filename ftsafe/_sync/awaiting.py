@@ -19,8 +19,10 @@ class _TaskWait(Wait):
     is_for_a_task = True
 
     def __init__(self, claim: Claim, frame: FrameType) -> None:
-        super().__init__(claim, frame)
-        self.thread, self.stack = -1 - self.number, places(frame)  # its frames are unlinked while it is suspended
+        # No frame is kept. They are unlinked while the task is suspended, and one of them holds this wait, so the
+        # cycle would leave the task's variables to the collector.
+        super().__init__(claim, None)
+        self.thread, self.stack = -1 - self.number, places(frame)
         self._trio: Any = None if _asyncio_task() else sys.modules.get("trio")
         self._call_soon: Callable[..., object] = (
             self._trio.lowlevel.current_trio_token().run_sync_soon
@@ -81,6 +83,7 @@ class Awaited:
         except BaseException:
             claim.lock.withdraw(claim)
             claim.release()
+            claim.opener = None  # the task holds the error, whose traceback holds the claim
             raise
         finally:
             waits.clear()  # they and the claim refer to each other

@@ -52,7 +52,7 @@ class Wait:
     interrupted: Wait | None = None
     """The wait of the same thread that a finalizer or signal handler interrupted to make this one."""
 
-    def __init__(self, claim: Any, frame: FrameType, works: Iterable[Any] = ()) -> None:
+    def __init__(self, claim: Any, frame: FrameType | None, works: Iterable[Any] = ()) -> None:
         self.claim: Claim = claim
         self.frame = frame
         self.works = works
