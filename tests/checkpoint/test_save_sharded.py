@@ -149,15 +149,22 @@ def test_a_stream_is_read_only_one_shard_per_worker_ahead(tmp_path, monkeypatch)
     write, disk_is_ready, writers, alive, pulled = shards.write_file, threading.Event(), [], weakref.WeakSet(), []
 
     def slow_write(path, tensors, fsync):
-        alive.update(tensor.untyped_storage() for tensor in tensors.values())
         writers.append(path)
         disk_is_ready.wait(LIMIT)
         write(path, tensors, fsync)
 
     def stream():
-        for name, tensor in filled(40, 0).items():
+        for number in range(40):
             pulled.append((disk_is_ready.is_set(), len(alive)))
-            yield name, tensor
+            yield f"w{number}", torch.full((4,), float(number))
+
+    def add(writer, name, tensor, alias_of):
+        # Not on a worker: without the GIL, a storage object made there would last until that thread next runs.
+        alive.add(tensor.untyped_storage())
+        stock_add(writer, name, tensor, alias_of)
+
+    stock_add = shards.ShardWriter.add
+    monkeypatch.setattr(shards.ShardWriter, "add", add)
 
     monkeypatch.setattr(shards, "write_file", slow_write)
     saving = spawn(ftsafe.save_sharded, stream(), tmp_path, 32, workers=3)

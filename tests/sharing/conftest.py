@@ -29,13 +29,14 @@ def parked():
                 arrived.set()
                 assert go_on.wait(LIMIT)
 
-        with layer.register_forward_pre_hook(stand_still):
+        with layer.register_forward_pre_hook(stand_still) as hook:
             future = spawn(call)
             wait_until(lambda: arrived.is_set() or future.done())
             try:
                 assert arrived.is_set(), future.result()
                 yield future
             finally:
+                hook.remove()  # while all stand still: stock torch fails in a call that reads the hooks meanwhile
                 go_on.set()
             future.result(LIMIT)
 
