@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -130,6 +130,22 @@ def compare(name, stock, shimmed, count):
     return speeds
 
 
+def one_thread(name, pairs=3):
+    """Several processes a side, because where one's code and heap happen to lie moves its speed by a few percent."""
+    with ExitStack() as stack:
+        sides = [stack.enter_context(side(is_shimmed)) for _ in range(pairs) for is_shimmed in (False, True)]
+        ratios = []
+        for seed in range(ROUNDS_AND_REPEATS[name][0]):
+            order = random.Random(seed).sample(sides, len(sides))
+            times = {each: each.submit(time_threads, name, 1, False).result() for each in order}
+            ratios += [times[shimmed] / times[stock] for stock, shimmed in zip(sides[::2], sides[1::2], strict=True)]
+    report(f"{name}, one thread: time that ftsafe adds", f"{estimate(ratios) - 1:+.1%}")
+
+
+def side(is_shimmed):
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), ftsafe.install if is_shimmed else None)
+
+
 def draw(results):
     from matplotlib import pyplot
 
@@ -150,8 +166,9 @@ if __name__ == "__main__":
     results = {}
     for name in ROUNDS_AND_REPEATS:
         if not sys.argv[1:] or name.startswith(sys.argv[1]):
-            spawn = multiprocessing.get_context("spawn")
-            with ProcessPoolExecutor(1, spawn) as stock, ProcessPoolExecutor(1, spawn, ftsafe.install) as shimmed:
+            with side(is_shimmed=False) as stock, side(is_shimmed=True) as shimmed:
                 results[name] = [compare(name, stock, shimmed, count) for count in COUNTS]
+            if name.startswith("tiny"):
+                one_thread(name)
     if len(results) == len(ROUNDS_AND_REPEATS):
         draw(results)

@@ -13,15 +13,16 @@ traced as a part of a larger compiled function, it is left out.
 
 from _thread import get_ident
 from collections.abc import Callable, Generator, Sequence, Set
+from functools import partial
 from inspect import GEN_CREATED, getgeneratorstate
-from time import monotonic, sleep
+from time import monotonic
 from types import GeneratorType
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from ftsafe._errors import log
+from ftsafe._errors import log, warn_and_go_on
 from ftsafe._models import barriers
 from ftsafe._models.access_sets import Odds, Prediction, Tree, access_of_call, predict, tree_of_call
 from ftsafe._models.conditions import may_write
@@ -41,7 +42,6 @@ from ftsafe._torch.hook_lock import hook_lock
 ACCESS_SET_LIFETIME = 0.5
 """For how many seconds like calls may share one access set. It bounds how long a prediction overlooks a change that
 no barrier has seen."""
-_LONGEST_HEAD_START = 2.0
 _PICTURES_TO_BE_SURE = 3
 _MOST_VAIN_WALKS = 8
 
@@ -136,7 +136,10 @@ class Call(barriers.Watched):
     """The ids of the objects whose calls this one covers."""
     own_values: dict[int, dict[str, Any]] | None
     """For shims that give each call its own value of an attribute."""
+    has_company = False
+    """It and another call went on together before the first had shown what it writes."""
     _access: _Deferred | None
+    _is_too_late = False
     _picture: dict[int, object] | None = None
     _turns: tuple[Write, ...] = ()
     _news: Sequence[str] = ()
@@ -194,23 +197,26 @@ class Call(barriers.Watched):
             self.mode, self._access, self.target, self.own_values = NOTHING, None, None, None
         if self._news:
             log("turns", f"{self.what} takes turns: {'; '.join(self._news)}")
+        if self._is_too_late:
+            warn_and_go_on(
+                f"{self.what} changes its object in code that cannot be watched, and did so only after another call "
+                "had joined its first one, so their results may be wrong. Later calls take turns. Make one call before "
+                "other threads start."
+            )
         if self.stored and self.has_written and has_returned and self.history.is_shared:
             warn_if_state_lasts(self.history, self.kind.entry, self.stored)
 
     def _give_a_head_start(self) -> None:
-        """Let a first call show whether it writes in C. It may be waiting for this one, so only while it computes."""
-        calls, deadline = self.history.first_calls, monotonic() + _LONGEST_HEAD_START
+        """Let a first call show whether it writes in C."""
+        calls, began = self.history.first_calls, monotonic()
         if self.kind.is_new:
             calls[self] = None
         for first in list(calls):
             if first is self:
                 return
-            while first in calls and first.thread != self.thread and monotonic() < deadline:
-                sleep(0.005)
-                if first.is_open and not stalls.is_running(first.thread):
-                    break
-            if first in calls and first.is_open:
-                first.look_for_unseen_writes()
+            stalls.give_way(first, partial(calls.__contains__, first), began)
+            if first in calls and first.is_open and not first.look_for_unseen_writes():
+                first.has_company = self.has_company = True
             calls.pop(first, None)
 
     def _begin_as_first(self) -> None:
@@ -238,6 +244,7 @@ class Call(barriers.Watched):
         if reasons := (*self._turns, *(found.reasons if found else ()), *kind.writes):
             self._news = kind.count_turn(reasons)
         if has_unseen_writes:
+            self._is_too_late = self.has_company and not kind.unseen_writes and not (found and found.reasons)
             kind.unseen_writes += 1
         elif has_returned and not self.has_written and kind.unseen_writes < _PICTURES_TO_BE_SURE:
             kind.only_read()

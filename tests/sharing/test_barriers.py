@@ -15,10 +15,12 @@ from torch import nn
 import ftsafe
 from ftsafe._models import barriers
 from ftsafe._models.calls import models
+from ftsafe._sync import stalls
 from support import LIMIT, NO_STALLS, elsewhere, run_program, spawn, wait_until
 
 pytestmark = [pytest.mark.every_stack, NO_STALLS]
 ONES = torch.ones(2)
+WRITE_IN_C = "nn.functional.batch_norm(torch.rand(3, 2), self.total, torch.ones(2), training=True)"
 
 
 class Memory:
@@ -132,11 +134,45 @@ def test_what_only_looks_like_a_write_runs_in_parallel(parked, body):
 
 
 def test_a_write_in_c_is_found_by_the_first_call(parked, queued):
-    model = model_with("nn.functional.batch_norm(torch.rand(3, 2), self.total, torch.ones(2), training=True)")
+    model = model_with(WRITE_IN_C)
     with parked(model.layer, lambda: model(ONES)):
         second = queued(lambda: model(ONES))
     second.result(LIMIT)
     assert ftsafe.takes_turns(model) == ["Made.forward() changes total in code that cannot be watched"]
+
+
+@pytest.mark.parametrize("action", ["always", "error"])
+def test_a_write_in_c_that_comes_after_another_call_has_joined_warns_once(parked, action):
+    model = model_with(f"self.layer(x);{WRITE_IN_C}")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter(action)
+        with parked(model.layer, lambda: model(ONES)):
+            assert elsewhere(model, ONES) is ONES
+        assert model(ONES) is ONES
+    (warning,) = caught
+    assert "Made.forward() changes its object" in str(warning.message) and "Make one call" in str(warning.message)
+
+
+def test_a_first_call_that_spins_until_another_has_run_does_not_hang(monkeypatch):
+    monkeypatch.setattr(stalls, "HEAD_START", 0.05)
+    began, answered = threading.Event(), threading.Event()
+
+    class Spinning(nn.Module):
+        def forward(self, spins):
+            began.set()
+            while spins and not answered.is_set():
+                pass
+            answered.set()
+            return spins
+
+    model = ftsafe.share(Spinning())
+    first = spawn(lambda: model(True))
+    try:
+        assert began.wait(LIMIT)
+        assert elsewhere(model, False) is False
+    finally:
+        answered.set()
+    assert first.result(LIMIT) is True
 
 
 def test_a_part_that_was_added_later_is_watched(parked, queued):
