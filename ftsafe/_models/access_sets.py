@@ -32,6 +32,7 @@ from ftsafe._models.sites import sites_in
 from ftsafe._models.state import is_foreign, is_from_a_library, is_ownable, own_attributes, walk
 from ftsafe._models.stores import Reach, Store, reach, reach_by_class
 from ftsafe._patching.side_table import SideTable
+from ftsafe._sync.head_starts import after_the_first
 from ftsafe._sync.modes import Access, writing
 from ftsafe._torch import names
 from ftsafe._torch.scripted import attributes_stored_by, is_scripted
@@ -51,6 +52,9 @@ class Prediction(NamedTuple):
     write: Write
     odds: Odds = Odds.CERTAIN
     path: tuple[str, ...] = ()
+
+
+Plan = dict[Class, list[tuple[Condition, list[Prediction]]]]
 
 
 class Tree:
@@ -178,7 +182,12 @@ def _scripted_kinds(kinds: frozenset[Class]) -> frozenset[Class]:
 
 
 @lru_cache(maxsize=256)
-def _plan(root_kind: Any, entry: str, kinds: frozenset[Any]) -> dict[Class, list[tuple[Condition, list[Prediction]]]]:
+def _plan(root_kind: Any, entry: str, kinds: frozenset[Any]) -> Plan:
+    return after_the_first((root_kind, entry, kinds), lambda: _make_plan(root_kind, entry, kinds))
+
+
+@lru_cache(maxsize=256)  # for the threads that had missed the cache above
+def _make_plan(root_kind: Any, entry: str, kinds: frozenset[Any]) -> Plan:
     root, classes = root_kind(), frozenset(kind() for kind in kinds)
     stores: dict[type, set[Store]] = {}
     for kind, reached in reach_by_class(root, entry, classes):
@@ -200,6 +209,7 @@ def _plan(root_kind: Any, entry: str, kinds: frozenset[Any]) -> dict[Class, list
 
 
 def forget_plans() -> None:
+    _make_plan.cache_clear()
     _plan.cache_clear()
 
 

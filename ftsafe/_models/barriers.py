@@ -37,6 +37,7 @@ from ftsafe._models.state import (
 from ftsafe._models.stores import Store
 from ftsafe._process.fork import after_fork
 from ftsafe._process.monitoring import DISABLE, Monitor, frame_of, restart
+from ftsafe._sync.head_starts import after_the_first
 from ftsafe._sync.lock import Claim
 from ftsafe._sync.request import blocks
 from ftsafe._torch.eager import CAN_SKIP_FRAMES, is_made_by_dynamo, never_compiled
@@ -142,7 +143,7 @@ def _on_start(code: CodeType, offset: int) -> object:
         home = frame_of(code).f_globals.get("__name__")
         if not _is_worth_watching(code, home := home if type(home) is str else ""):
             return DISABLE
-        known = _codes.setdefault(id(code), _Code(code, home))
+        known = _read(code, home)
     if known.is_setter:
         _on_setattr(known, frame_of(code))
         return None
@@ -153,6 +154,11 @@ def _on_start(code: CodeType, offset: int) -> object:
     if known.sites:
         _monitor.watch(code, "INSTRUCTION")
     return DISABLE
+
+
+def _read(code: CodeType, home: str) -> _Code:
+    key = id(code)
+    return after_the_first(key, lambda: _codes.get(key) or _codes.setdefault(key, _Code(code, home)))
 
 
 def _on_setattr(setter: _Code, frame: FrameType) -> None:

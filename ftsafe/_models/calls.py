@@ -13,7 +13,6 @@ traced as a part of a larger compiled function, it is left out.
 
 from _thread import get_ident
 from collections.abc import Callable, Generator, Sequence, Set
-from functools import partial
 from inspect import GEN_CREATED, getgeneratorstate
 from time import monotonic
 from types import GeneratorType
@@ -33,6 +32,7 @@ from ftsafe._overrides.propagation import LOAN
 from ftsafe._process.fork import after_fork
 from ftsafe._sync import request, stalls
 from ftsafe._sync.generators import follow_generator
+from ftsafe._sync.head_starts import give_way
 from ftsafe._sync.lock import Claim, Lock
 from ftsafe._sync.modes import Access
 from ftsafe._sync.upgrades import upgrade
@@ -214,10 +214,16 @@ class Call(barriers.Watched):
         for first in list(calls):
             if first is self:
                 return
-            stalls.give_way(first, partial(calls.__contains__, first), began)
+            if first in calls and first.kind.is_new:
+                give_way(first.thread, first.is_worth_waiting_for, began)
             if first in calls and first.is_open and not first.look_for_unseen_writes():
                 first.has_company = self.has_company = True
             calls.pop(first, None)
+
+    def is_worth_waiting_for(self) -> bool:
+        """A first call that is not computing may be waiting for the one that asks."""
+        is_first = self in self.history.first_calls and self.kind.is_new
+        return is_first and (not self.is_open or stalls.is_running(self.thread))
 
     def _begin_as_first(self) -> None:
         self._is_first = True

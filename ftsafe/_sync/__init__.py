@@ -9,5 +9,6 @@ Read in this order:
     waits         the wait-for graph: lending, and deadlocks
     stalls        holders that wait for something which the graph cannot see
     upgrades      a holder that finds that it needs more
+    head_starts   short waits for what another thread is finding out
     object_locks  a lock for any object
 """

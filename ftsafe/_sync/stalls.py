@@ -10,9 +10,8 @@ from __future__ import annotations
 import _thread
 import os
 import sys
-from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic, sleep
+from time import monotonic
 from types import FrameType
 
 from ftsafe._errors import DeadlockError, warn
@@ -22,8 +21,6 @@ TYPE_CHECKING = False  # see ftsafe.auto
 if TYPE_CHECKING:
     from ftsafe._sync.lock import Claim
 
-HEAD_START = 2.0
-"""In seconds. A longer one would make callers with a deadline of their own fail beside a call that only reads."""
 _DEFAULTS = {"FTSAFE_ON_STALL": "warn", "FTSAFE_STALL_TIMEOUT": "10"}
 _at_start = {name: os.environ.get(name) for name in _DEFAULTS}  # `clear_environment` hides them
 _UNITS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
@@ -174,15 +171,9 @@ def _state_of(thread: int | None, seen: set[int], untimed: list[FrameType]) -> i
     return _PARKED
 
 
-def give_way(other: Claim, is_needed: Callable[[], bool], since: float) -> None:
-    """Wait for a claim that is not known to conflict, while that `is_needed`, up to `HEAD_START` after `since`.
-
-    Nothing is kept out by right here, and the other may be waiting for this thread, so only while it computes.
-    """
-    while is_needed() and other.thread != _thread.get_ident() and monotonic() < since + HEAD_START:
-        sleep(0.005)
-        if other.is_open and (other.thread in graph.waits or _state_of(other.thread, set(), []) != _RUNNING):
-            return
+def is_running(thread: int | None) -> bool:
+    """Say whether a thread is computing, rather than waiting or asleep."""
+    return thread not in graph.waits and _state_of(thread, set(), []) == _RUNNING
 
 
 def is_blocked_on_a_mutex(thread: int | None) -> bool:

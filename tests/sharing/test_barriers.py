@@ -15,7 +15,7 @@ from torch import nn
 import ftsafe
 from ftsafe._models import barriers
 from ftsafe._models.calls import models
-from ftsafe._sync import stalls
+from ftsafe._sync import head_starts
 from support import LIMIT, NO_STALLS, elsewhere, run_program, spawn, wait_until
 
 pytestmark = [pytest.mark.every_stack, NO_STALLS]
@@ -154,7 +154,7 @@ def test_a_write_in_c_that_comes_after_another_call_has_joined_warns_once(parked
 
 
 def test_a_first_call_that_spins_until_another_has_run_does_not_hang(monkeypatch):
-    monkeypatch.setattr(stalls, "HEAD_START", 0.05)
+    monkeypatch.setattr(head_starts, "LONGEST", 0.05)
     began, answered = threading.Event(), threading.Event()
 
     class Spinning(nn.Module):
