@@ -42,6 +42,7 @@ from ftsafe._torch.hook_lock import hook_lock
 ACCESS_SET_LIFETIME = 0.5
 """For how many seconds like calls may share one access set. It bounds how long a prediction overlooks a change that
 no barrier has seen."""
+_SECONDS_BETWEEN_LOOKS = 0.05
 _PICTURES_TO_BE_SURE = 3
 _MOST_VAIN_WALKS = 8
 
@@ -140,6 +141,7 @@ class Call(barriers.Watched):
     """It and another call went on together before the first had shown what it writes."""
     _access: _Deferred | None
     _is_too_late = False
+    _next_look = 0.0
     _picture: dict[int, object] | None = None
     _turns: tuple[Write, ...] = ()
     _news: Sequence[str] = ()
@@ -222,8 +224,12 @@ class Call(barriers.Watched):
 
     def is_worth_waiting_for(self) -> bool:
         """A first call that is not computing may be waiting for the one that asks."""
-        is_first = self in self.history.first_calls and self.kind.is_new
-        return is_first and (not self.is_open or stalls.is_running(self.thread))
+        if self not in self.history.first_calls or not self.kind.is_new:
+            return False
+        if not self.is_open or monotonic() < self._next_look:
+            return True
+        self._next_look = monotonic() + _SECONDS_BETWEEN_LOOKS  # one waiter looks for all: a look stops every thread
+        return stalls.is_running(self.thread)
 
     def _begin_as_first(self) -> None:
         self._is_first = True
