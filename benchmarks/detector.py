@@ -43,7 +43,7 @@ def speed(model, ids):
 
 def memory(model, ids, seconds):
     """Each round makes what the detector has to remember: threads, jobs, locks, configs, layers and stores."""
-    lock, figures, rounds = threading.Lock(), [], 0
+    figures, rounds = [], 0
 
     def handle(length):
         with lock:
@@ -52,7 +52,7 @@ def memory(model, ids, seconds):
             return model.generate(ids, do_sample=True)
 
     with detecting(), ThreadPoolExecutor(4) as pool:
-        began = time.monotonic()
+        lock, began = threading.Lock(), time.monotonic()  # the detector cannot see a lock that is older than it
         for sample in range(1, SAMPLES + 1):
             while time.monotonic() < began + seconds * sample / SAMPLES:
                 (thread := threading.Thread(target=handle, args=[1])).start()
