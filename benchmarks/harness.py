@@ -11,6 +11,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,9 +44,9 @@ class Estimate(NamedTuple):
 def estimate(samples):
     """The interval runs between the order statistics that the sign test gives."""
     ordered = sorted(samples)
-    count, outside = len(ordered), 0
-    while sum(math.comb(count, below) for below in range(outside + 2)) <= 0.025 * 2**count:
-        outside += 1
+    count = len(ordered)
+    tails = accumulate(math.comb(count, below) for below in range(count))
+    outside = max(0, sum(40 * tail <= 2**count for tail in tails) - 1)  # in integers: 2**1024 is too large for a float
     return Estimate(statistics.median(ordered), ordered[outside], ordered[-1 - outside])
 
 
