@@ -22,11 +22,11 @@ _HOMES = {
     "default_dtype": "ftsafe._torch.default_dtype",
     "rng": "ftsafe._torch.rng",
     "accelerator_scope": "ftsafe.shims.accelerate._scope",
-    "exclusive": "ftsafe._models.exclusive",
-    "shared": "ftsafe._models.exclusive",
-    "share": "ftsafe._models.share",
-    "takes_turns": "ftsafe._models.share",
-    "per_thread": "ftsafe._models.per_thread",
+    "exclusive": "ftsafe.shims._sharing",
+    "shared": "ftsafe.shims._sharing",
+    "share": "ftsafe.shims._sharing",
+    "takes_turns": "ftsafe.shims._sharing",
+    "per_thread": "ftsafe.shims._sharing",
     "gc_paused": "ftsafe._process.garbage",
     "collect": "ftsafe._process.garbage",
     "DevicePool": "ftsafe.pool",
@@ -48,11 +48,6 @@ if TYPE_CHECKING:
     from ftsafe._errors import DeadlockError as DeadlockError
     from ftsafe._errors import FtsafeWarning as FtsafeWarning
     from ftsafe._errors import ShimError as ShimError
-    from ftsafe._models.exclusive import exclusive as exclusive
-    from ftsafe._models.exclusive import shared as shared
-    from ftsafe._models.per_thread import per_thread as per_thread
-    from ftsafe._models.share import share as share
-    from ftsafe._models.share import takes_turns as takes_turns
     from ftsafe._overrides.propagation import carry as carry
     from ftsafe._process.garbage import collect as collect
     from ftsafe._process.garbage import gc_paused as gc_paused
@@ -62,6 +57,11 @@ if TYPE_CHECKING:
     from ftsafe.diagnose.live.prometheus import PrometheusCollector as PrometheusCollector
     from ftsafe.diagnose.live.stats import stats as stats
     from ftsafe.pool import DevicePool as DevicePool
+    from ftsafe.shims._sharing import exclusive as exclusive
+    from ftsafe.shims._sharing import per_thread as per_thread
+    from ftsafe.shims._sharing import share as share
+    from ftsafe.shims._sharing import shared as shared
+    from ftsafe.shims._sharing import takes_turns as takes_turns
     from ftsafe.shims.accelerate._scope import accelerator_scope as accelerator_scope
 else:
     __all__ = list(_HOMES)

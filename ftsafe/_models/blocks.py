@@ -5,30 +5,29 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from ftsafe._models import barriers
-from ftsafe._models.access_sets import Tree, access_of_block
 from ftsafe._models.calls import NOTHING, models
-from ftsafe._models.state import State
+from ftsafe._models.parts import forget_parts
+from ftsafe._models.tree import Tree
 from ftsafe._overrides.propagation import ExplicitBlock, InheritedBlock
 from ftsafe._sync.lock import Claim
-from ftsafe._sync.modes import Access
+from ftsafe._sync.modes import Access, writing
 from ftsafe._torch.eager import never_compiled, stays_eager
 
 
 def versions_of(tree: Tree) -> set[int]:
     """Return what `shared` reads and only `exclusive` writes. No object has such an id."""
-    return {-key for key in (*tree.ids, *map(id, tree.parts))}
+    return {-key for key in (*tree.ids, *map(id, tree.owners))}
 
 
-class _DeferredVersions(Access):
-    reads = writes = frozenset()
-    is_read = False
+class _Versions(Access):
+    """They are looked up only once another request is about."""
 
     def __init__(self, target: Any) -> None:
+        super().__init__()
         self._target = target
 
-    def resolved(self) -> Access:
-        return Access(versions_of(Tree(self._target)))
+    def complete(self) -> None:
+        self.reads = self.reads or versions_of(Tree(self._target))
 
 
 class SameVersion(Claim):
@@ -43,33 +42,41 @@ def call_one_version(target: Any, entry: str, function: Callable[..., Any], args
         return function(target, *args, **kwargs)
     claim = _same_version(target, entry)
     try:
-        return function(target, *args, **kwargs)
-    finally:
-        _end(claim)
+        try:
+            _begin(claim)
+            return function(target, *args, **kwargs)
+        finally:
+            _end(claim)
+    except BaseException as error:  # an interruption may have cut that short
+        _end(claim, error)
+        raise
 
 
 @never_compiled
 def _same_version(target: Any, entry: str) -> Claim:
-    return SameVersion(models, _DeferredVersions(target), f"{type(target).__name__}.{entry}()").__enter__()
+    return SameVersion(models, _Versions(target), f"{type(target).__name__}.{entry}()")
 
 
 @never_compiled
-def _end(claim: Claim) -> None:
-    claim.release()
+def _begin(claim: Claim) -> None:
+    claim.acquire()
+
+
+@never_compiled
+def _end(claim: Claim, error: BaseException | None = None) -> None:
+    claim.release() if error is None else claim.abandon(error)
     claim.mode = NOTHING
 
 
 class Exclusive(ExplicitBlock):
-    has_plain_objects = False
-    """Whether it holds an object whose changes no barrier sees."""
-
     def release(self) -> None:
-        State.settings = object()
-        if self.has_plain_objects or not barriers.are_available():
-            State.expire_all()
-        super().release()
+        try:
+            if self.is_open:
+                forget_parts(self.mode.writes)  # type: ignore[attr-defined]
+        finally:
+            super().release()
 
 
 def alone_in(*targets: Any, what: str) -> Claim:
     """Return a block that keeps other requests' calls out of `targets`. `what` names it in messages."""
-    return InheritedBlock(models, access_of_block(*targets), what)  # now, because the block may take the model apart
+    return InheritedBlock(models, writing(Tree(*targets).everything()), what)

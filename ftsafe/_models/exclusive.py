@@ -8,13 +8,13 @@ from typing import Any
 
 from torch.nn import Module
 
-from ftsafe._models.access_sets import Tree, access_of_block, is_pipeline, top_modules
 from ftsafe._models.blocks import Exclusive, SameVersion, alone_in, versions_of
 from ftsafe._models.calls import models
 from ftsafe._models.history import histories
 from ftsafe._models.in_flight import drain
 from ftsafe._models.interceptors import Interceptor, add_interceptors, remove_interceptors
 from ftsafe._models.replica_sets import ReplicaSet, replica_sets_overlapping
+from ftsafe._models.tree import Tree, is_pipeline, top_modules
 from ftsafe._overrides.decorators import Decorating
 from ftsafe._overrides.propagation import ExplicitBlock
 from ftsafe._sync import request
@@ -108,8 +108,7 @@ def _exclusive(originals: tuple[Any, ...], at_the_end: ExitStack) -> Iterator[Cl
 
 def _alone_in(targets: Sequence[Any]) -> Iterator[Claim]:
     yield from drain(_intercept(targets), "", is_explicit=True)
-    claim = Exclusive(models, writing({*access_of_block(*targets).writes, *versions_of(Tree(*targets))}), "")
-    claim.has_plain_objects = not all(isinstance(target, Module) for target in targets)
+    claim = Exclusive(models, writing({*(tree := Tree(*targets)).everything(), *versions_of(tree)}), "")
     # A task or thread that was started inside `shared` has it in its context, but its swap is what that keeps out.
     claim.strangers = tuple(block for block in request.current() if _keeps_this_task_out(block))
     yield claim

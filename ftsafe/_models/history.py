@@ -1,106 +1,85 @@
 """What has been learnt about a shared object from its calls.
 
-Threads update these records without a lock. A lost update costs a count, or one more turn: a write is caught as it
-happens whatever they say.
+Threads update these records without a lock. A lost update costs one more turn or one more upgrade: a write is caught as
+it happens whatever they say.
 """
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 from weakref import ref
 
-if TYPE_CHECKING:
-    from ftsafe._models.state import State
+from ftsafe._models import facts
+from ftsafe._process.fork import LeafLock
 
-_MOST_KINDS = 64
+_MOST_SIGNATURES = 64
 _MOST_REASONS = 8
-_LEAST_PATIENCE, _MOST_PATIENCE = 64, 4096
+_counting = LeafLock()
+_totals = Counter[tuple[str, str]]()
+"""The turns by class and call, those of objects that are gone included."""
 
 
-class Write(NamedTuple):
-    reason: str
-    reaches_config: bool = False
-    reaches_modules: bool = True
-    """False for what a pipeline or a plain object stores on itself."""
-    objects: frozenset[int] = frozenset()
-    """The helpers that are written, which another object may have too."""
+class Signature:
+    """The calls of one method that are given the same options, and have the same ones set to True."""
 
-
-class Kind:
-    """The calls of one method that have the same options set to True."""
-
-    def __init__(self, entry: str, flags: tuple[str, ...], what: str) -> None:
-        self.entry, self.flags, self.what = entry, flags, what
-        self.version = object()
-        """Replaced when the next call needs other access than the last."""
+    def __init__(self, model: str, entry: str, names: Iterable[str] = (), flags: Iterable[str] = ()) -> None:
+        self.model, self.entry, self.names, self.flags = model, entry, frozenset(names), frozenset(flags)
+        self.what = f"{model}.{entry}()"
+        self.label = f"{entry}({', '.join(f'{flag}=True' for flag in sorted(self.flags))})"
+        self.other_models = self.names & facts.options_with_models
         self.is_new = True
         """No call has run to its end yet."""
-        self.is_compiled = False
-        """Some of it runs as a compiled graph, where no store can be seen."""
-        self.writes: tuple[Write, ...] = ()
-        """Why these calls take turns from their start."""
-        self.unseen_writes = 0
-        """How many calls in a row changed something in code that is not Python."""
-        self.assessed: Any = None
+        self.holds: frozenset[int] = frozenset()
+        """What the last call wrote. The next has it to itself from the start, and so needs no upgrade."""
+        self.why: tuple[str, ...] = ()
+        """The reasons for that."""
+        self.overhead = 0.0
+        """If the barriers made up most of a call: the seconds that they took. Such calls run alone and unwatched."""
+        self.is_compiled = self.has_written_unseen = False
         self.turns = 0
         self.reasons: dict[str, None] = {}
-        self._patience = self._calls_left = 1
 
-    def count_turn(self, writes: tuple[Write, ...]) -> list[str]:
+    def count_turn(self, reasons: Iterable[str]) -> list[str]:
         """Return the reasons that are new."""
-        self.turns += 1
-        new = [*{write.reason: None for write in writes if write.reason not in self.reasons}]
-        del new[max(_MOST_REASONS - len(self.reasons), 0) :]
-        self.reasons.update(dict.fromkeys(new))
+        with _counting:
+            _totals[self.model, self.label] += 1
+            self.turns += 1
+            new = [reason for reason in reasons if reason not in self.reasons][: _MOST_REASONS - len(self.reasons)]
+            self.reasons.update(dict.fromkeys(new))
         return new
-
-    def wrote(self, write: Write) -> None:
-        """Have these calls take turns until some in a row have only read: more of them after each relapse."""
-        if not self.is_new:  # so it was not merely setting itself up
-            self._patience = min(max(_LEAST_PATIENCE, self._patience * (1 if self.writes else 4)), _MOST_PATIENCE)
-        self._calls_left = self._patience
-        if write not in self.writes:
-            others = [each for each in self.writes if each[:3] != write[:3]]
-            # The widest come first, and so are never dropped.
-            self.writes = tuple(sorted([write, *others], key=lambda each: each[1:3], reverse=True)[:_MOST_REASONS])
-            self.version = object()
-
-    def only_read(self) -> None:
-        self._calls_left -= 1
-        if self.writes and self._calls_left <= 0:
-            self.writes, self.unseen_writes, self.version = (), 0, object()
 
 
 class History:
-    def __init__(self, target: object) -> None:
-        self.name = type(target).__name__
-        self.weak_class = ref(type(target))
+    def __init__(self, target: Callable[[], Any]) -> None:
+        self.target = target
+        self.name = type(target()).__name__
         self.is_shared = False
         """Whether it was given to `share`."""
         self.harmless: frozenset[str] = frozenset()
-        self.state: State | None = None
-        self.vain_walks = 0
-        self.kinds: dict[object, Kind] = {}
-        self.first_calls: dict[Any, None] = {}
-        """Those in flight that have a picture of the object as they found it."""
-        self.changed: set[str] = set()
-        """The attributes that some call has given a new value."""
+        self.parts: Any = None
+        """See `parts.parts_of`."""
+        self.walking = LeafLock()
+        self.signatures: dict[object, Signature] = {}
+        self.last_write = object()
+        """Replaced whenever a call stores to the object."""
         self.last_stores: dict[str, tuple[object, bool]] = {}
-        self.was_warned_about = False
+        self.warnings: dict[str, object] = {}
 
-    def kind_of(self, entry: str, options: Mapping[str, object]) -> Kind:
-        flags = [name for name, value in options.items() if value is True]
-        key = (entry, *sorted(flags)) if flags else entry
-        if (kind := self.kinds.get(key)) is None:
-            key, flags = (key, flags) if len(self.kinds) < _MOST_KINDS else (entry, [])
-            kind = self.kinds.setdefault(key, Kind(entry, tuple(sorted(flags)), f"{self.name}.{entry}()"))
-        return kind
+    def signature_of(self, entry: str, options: Mapping[str, object]) -> Signature:
+        given = [(name, True) if value is True else name for name, value in options.items() if value is not None]
+        if (signature := self.signatures.get(key := (entry, *given) if given else entry)) is None:
+            if len(self.signatures) >= _MOST_SIGNATURES:
+                key, options = (
+                    (entry, None),
+                    {name: options[name] for name in options.keys() & facts.options_with_models},
+                )
+            names = (name for name, value in options.items() if value is not None)
+            flags = (name for name, value in options.items() if value is True)
+            signature = self.signatures.setdefault(key, Signature(self.name, entry, names, flags))
+        return signature
 
-    def start_afresh(self) -> None:
-        """The object has parts of new classes, or new settings, so each kind of call is new again."""
-        for kind in list(self.kinds.values()):
-            kind.is_new, kind.version = True, object()
+    def is_first_warning(self, topic: str) -> bool:
+        return self.warnings.setdefault(topic, mark := object()) is mark
 
 
 class _Histories:
@@ -108,38 +87,46 @@ class _Histories:
 
     def __init__(self) -> None:
         self.by_id: dict[int, History] = {}
-        self._anchors: dict[int, object] = {}
 
     def __getitem__(self, target: object) -> History:
         if (history := self.by_id.get(key := id(target))) is None:
-            by_id, anchors = self.by_id, self._anchors
-            try:
-                anchors.setdefault(key, ref(target, lambda _: (by_id.pop(key, None), anchors.pop(key, None))))
-            except TypeError:
-                anchors[key] = target
-            history = by_id.setdefault(key, History(target))
+            forget = self.by_id.pop
+            history = self.by_id.setdefault(key, History(reference_to(target, lambda _: forget(key, None))))
         return history
 
     def get(self, target: object) -> History | None:
         return self.by_id.get(id(target))
 
 
+def reference_to(target: object, on_death: Callable[[Any], object] | None = None) -> Callable[[], Any]:
+    return ref(target, on_death) if type(target).__weakrefoffset__ else lambda: target
+
+
 histories = _Histories()
 
 
 def turns_taken() -> list[dict[str, Any]]:
-    """Return a record for each living shared object that has been called.
+    """Return a record for each class of which objects that took turns are gone, and for each living one that was called.
 
-    A call counts if it needed the object to itself, whether or not anybody had to wait. One that is merely predicted
-    to write counts only if another call was about.
+    A call counts if it needed anything to itself, whether or not anybody had to wait.
     """
-    return [
-        {"model": history.name, "turns": [_turns_of(kind) for kind in kinds if kind.turns]}
-        for history in list(histories.by_id.values())
-        if (kinds := list(history.kinds.values()))
-    ]
+    with _counting:
+        living = [(each.name, list(each.signatures.values())) for each in list(histories.by_id.values())]
+        records = [(name, _turns_of(signatures)) for name, signatures in living if signatures]
+        gone = _totals.copy()
+    for name, turns in records:
+        gone.subtract({(name, each["call"]): each["count"] for each in turns})
+    former: dict[str, list[dict[str, Any]]] = {}
+    for (name, call), count in (+gone).items():
+        former.setdefault(name, []).append({"call": call, "count": count, "reasons": []})
+    return [{"model": name, "turns": turns} for name, turns in (*former.items(), *records)]
 
 
-def _turns_of(kind: Kind) -> dict[str, Any]:
-    call = f"{kind.entry}({', '.join(f'{flag}=True' for flag in kind.flags)})"
-    return {"call": call, "count": kind.turns, "reasons": list(kind.reasons)}
+def _turns_of(signatures: list[Signature]) -> list[dict[str, Any]]:
+    by_label: dict[str, dict[str, Any]] = {}
+    for each in signatures:
+        if each.turns:
+            turns = by_label.setdefault(each.label, {"call": each.label, "count": 0, "reasons": []})
+            turns["count"] += each.turns
+            turns["reasons"] = list({**dict.fromkeys(turns["reasons"]), **each.reasons})
+    return list(by_label.values())

@@ -18,7 +18,8 @@ from weakref import finalize, ref
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from ftsafe._models.calls import Call, call_locked, generate_locked, is_covered
+from ftsafe._models.calls import Call
+from ftsafe._models.gate import call_locked, generate_locked, is_covered
 from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._patching.patch import Function, Patch, expect
 from ftsafe._patching.subclasses import wrap_in_subclasses

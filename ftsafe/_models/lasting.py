@@ -2,9 +2,9 @@
 
 from threading import local
 
+from ftsafe._code.reach import reach
 from ftsafe._errors import warn
 from ftsafe._models.history import History
-from ftsafe._models.stores import reach
 
 
 class _Thread(local):
@@ -20,10 +20,10 @@ def warn_if_state_lasts(history: History, entry: str, stored: dict[str, bool]) -
     for name, is_update in stored.items():
         thread, was_update = history.last_stores.get(name, (_thread.token, False))
         history.last_stores[name] = _thread.token, is_update
-        if not name or thread is _thread.token or history.was_warned_about:
+        if not name or thread is _thread.token or "lasting" in history.warnings:
             continue
-        if (is_update and was_update) or _is_left_for_another_method(history, entry, name):
-            history.was_warned_about = True
+        lasts = (is_update and was_update) or _is_left_for_another_method(history, entry, name)
+        if lasts and history.is_first_warning("lasting"):
             warn(
                 f"{history.name} keeps {name} from one call to the next, and several threads call it. Their calls take "
                 "turns, but each goes on from what another thread left. Give each thread its own with "
@@ -33,9 +33,8 @@ def warn_if_state_lasts(history: History, entry: str, stored: dict[str, bool]) -
 
 def _is_left_for_another_method(history: History, entry: str, name: str) -> bool:
     """As when `set_image` stores what `predict` reads."""
-    if (kind := history.weak_class()) is None:
-        return False
-    others = [reach(kind, each.entry) for each in list(history.kinds.values()) if each.entry != entry]
+    kind = type(history.target())
+    others = [reach(kind, each.entry) for each in list(history.signatures.values()) if each.entry != entry]
     return any(
         any(name in path for path in other.loads) and not any(name in store.path for store in other.stores)
         for other in others

@@ -6,26 +6,14 @@ object, so between calls, in a copy and in a pickle, all is as on stock.
 
 from typing import Any
 
-from ftsafe._models.access_sets import forget_plans
-from ftsafe._models.calls import outermost_call_with
-from ftsafe._models.conditions import kept_per_call
-from ftsafe._patching.patch import Patch
+from ftsafe._models.gate import outermost_call_with
 from ftsafe._torch.eager import never_compiled
-
-
-def keep_per_call(patch: Patch, base: type, name: str, attribute: property) -> None:
-    """Put `attribute`, which keeps its value in `own_values`, on `base`."""
-    patch.set(base, name, attribute)
-    kept_per_call.add(name)
-    patch.on_undo(forget_plans)
-    patch.on_undo(lambda: kept_per_call.discard(name))
-    forget_plans()
 
 
 @never_compiled
 def own_values(owner: object) -> dict[str, Any]:
     """Return the running call's values. Compiled code uses the object's, so such a call takes a turn and has none."""
-    if (call := outermost_call_with(owner)) is None or call.kind.is_compiled:
+    if (call := outermost_call_with(owner)) is None or call.signature.is_compiled:
         return {}
     if call.own_values is None:
         call.own_values = {}

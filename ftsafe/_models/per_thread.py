@@ -5,11 +5,12 @@ from typing import Any, Generic, TypeVar
 
 from torch.nn import Module
 
-from ftsafe._models.access_sets import Tree, is_pipeline
+from ftsafe._code.resolver import own_attributes
 from ftsafe._models.blocks import alone_in
+from ftsafe._models.contents import ATOMS
 from ftsafe._models.replica import Plan, is_tokenizer, replicate
 from ftsafe._models.replica_sets import replica_sets
-from ftsafe._models.state import ATOMS, own_attributes
+from ftsafe._models.tree import Tree, is_pipeline
 from ftsafe._torch import names
 
 Original = TypeVar("Original")
@@ -57,7 +58,7 @@ def per_thread(original: Original, /) -> PerThread[Original]:
 
 def _shape_of(original: Any) -> list[object]:
     tree = Tree(original)
-    shape: list[object] = [*map(id, tree.parts), *map(type, tree.hooks)]
+    shape: list[object] = [*map(id, tree.owners), *map(type, tree.hooks)]
     if not (isinstance(original, Module) or is_pipeline(original) or is_tokenizer(type(original))):
         shape += [value if type(value) in ATOMS else id(value) for value in own_attributes(original).copy().values()]
     for module in tree.modules:

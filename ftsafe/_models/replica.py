@@ -15,22 +15,17 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from ftsafe._code.reach import Store, stores_by_class
+from ftsafe._code.resolver import own_attributes
 from ftsafe._errors import warn
-from ftsafe._models.access_sets import Tree, is_pipeline
-from ftsafe._models.conditions import always, condition_of
-from ftsafe._models.state import MADE_FOR_THREADS, own_attributes
-from ftsafe._models.stores import stores_by_class
+from ftsafe._models import facts
+from ftsafe._models.contents import ATOMS, MADE_FOR_THREADS
+from ftsafe._models.tree import Tree, is_pipeline
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._torch import names
 from ftsafe._torch.scripted import attributes_stored_by, copy_over_same_weights, is_scripted
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 _CONTAINERS = frozenset({dict, OrderedDict, set, list})
-_SHARED_BY_NAME = {"Accelerator", "ProcessGroup"}
-_REFUSED_BY_NAME = {
-    "DistributedDataParallel": "its gradient hooks belong to one process group; replicate its .module",
-    "FullyShardedDataParallel": "FSDP gathers and frees its weights in every call",
-    "FSDPModule": "FSDP gathers and frees its weights in every call",
-}
 _REBUILT = {names.COMPILED_CALL, "_compiled_call"}  # closures over the original that a copy does without
 _LARGE_BUFFER = 1 << 16
 
@@ -42,6 +37,7 @@ def replicate(original: Any) -> Any:
     try:
         replica = copy.deepcopy(original, memo)
     except Exception as error:
+        pass_on_interruption(error)
         raise plan.refusal(f"it cannot be copied ({type(error).__name__}: {error})") from error
     for module in plan.tree.modules:
         if is_scripted(type(module)):
@@ -65,7 +61,7 @@ class Plan:
     def __init__(self, original: Any) -> None:
         self._original = original
         self.tree = Tree(original)
-        self._own = self.tree.ids | set(map(id, self.tree.parts))
+        self._own = self.tree.ids | set(map(id, self.tree.owners))
         self._shared: list[Any] = []
         self._empty: list[Any] = []
         self._scripted: list[Any] = []
@@ -87,12 +83,13 @@ class Plan:
 
     def _check_classes(self) -> bool:
         """Return whether a call may store anything."""
-        for kind in self.tree.classes:
+        classes = frozenset(map(type, self.tree.modules))
+        for kind in classes:
             for base in kind.__mro__:
-                if reason := _REFUSED_BY_NAME.get(base.__name__):
+                if reason := facts.not_replicable.get(base.__name__):
                     raise self.refusal(f"it has a {base.__name__}, and {reason}")
-        found = stores_by_class(type(self._original), "forward", self.tree.classes)
-        stores = [(kind, store) for kind in found for store in found[kind] if condition_of(store) is always]
+        found = stores_by_class(type(self._original), "forward", classes)
+        stores = [(kind, store) for kind in found for store in found[kind] if _always_happens(store)]
         for kind, store in stores:
             if store.is_in_place and not {"weight", "bias"}.isdisjoint(store.path):
                 raise self.refusal(f"{kind.__name__} changes {'.'.join(store.path)} in place, and weights are shared")
@@ -102,7 +99,7 @@ class Plan:
         seen, pending = set(), [self._original]
         for value in pending:
             kind = type(value)
-            if kind in _ATOMS or id(value) in seen:
+            if kind in ATOMS or id(value) in seen:
                 continue
             seen.add(id(value))
             if kind in _CONTAINERS and not value:
@@ -119,9 +116,7 @@ class Plan:
                 self._tokenizers.append(value)
             elif isinstance(value, Module) or id(value) in self._own:
                 pending += self._attributes_of(value)
-            elif isinstance(value, MADE_FOR_THREADS) or not _SHARED_BY_NAME.isdisjoint(
-                base.__name__ for base in kind.__mro__
-            ):
+            elif isinstance(value, MADE_FOR_THREADS) or facts.has_base(kind, facts.shared_by_replicas):
                 self._shared.append(value)
             elif kind is not FunctionType:
                 offloaded = getattr(value, "__dict__", {}).get("weights_map")
@@ -132,7 +127,7 @@ class Plan:
         state = owner.__getstate__() if type(owner).__name__ == "OptimizedModule" else own_attributes(owner)
         found = []
         for name, value in list(state.items()):
-            if type(value) in _ATOMS or name in _REBUILT:
+            if type(value) in ATOMS or name in _REBUILT:
                 continue
             if type(value) in _CONTAINERS and not value:  # most of a module, so it skips the general path
                 self._empty.append(value)
@@ -159,7 +154,7 @@ class Plan:
         """deepcopy rebinds methods and partials, but leaves a function, and all that it encloses, as it is."""
         seen, pending = set(), [(function, False)]
         for value, is_enclosed in pending:
-            if (id(value), is_enclosed) in seen or type(value) in _ATOMS or isinstance(value, MADE_FOR_THREADS):
+            if (id(value), is_enclosed) in seen or type(value) in ATOMS or isinstance(value, MADE_FOR_THREADS):
                 continue
             seen.add((id(value), is_enclosed))
             if id(value) in self._own:
@@ -185,14 +180,20 @@ class Plan:
             return twin.requires_grad_(tensor.requires_grad and tensor.is_leaf)
 
 
+def _always_happens(store: Store) -> bool:
+    known = facts.known_store(store.module, store.function, store.path[-1])
+    return known.happens is known.matters is facts.always
+
+
 def is_tokenizer(kind: type) -> bool:
-    return any(base.__name__ == "PreTrainedTokenizerBase" for base in kind.__mro__)
+    return facts.has_base(kind, facts.tokenizers)
 
 
 def _own_tokenizer(tokenizer: Any) -> Any:
     try:
         return copy.deepcopy(tokenizer)
     except Exception as error:  # a backend with a component written in Python
+        pass_on_interruption(error)
         warn(
             f"Replicas share one {type(tokenizer).__name__}, because it cannot be copied ({error}). "
             "Pass its settings to each call, rather than setting its attributes."

@@ -7,7 +7,7 @@ from threading import local
 from typing import Any
 from weakref import ref
 
-from ftsafe._models.access_sets import Tree
+from ftsafe._models.tree import Tree
 from ftsafe._patching.side_table import SideTable
 
 

@@ -15,12 +15,16 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from ftsafe._errors import warn
-from ftsafe._models.access_sets import tree_of_call
-from ftsafe._models.calls import call_locked, generate_locked, is_covered, reasons_to_wait
+from ftsafe._libraries import is_from_a_library
+from ftsafe._models import facts, watching
+from ftsafe._models.contents import can_be_a_part
 from ftsafe._models.exclusive import check_model
-from ftsafe._models.history import Kind, histories
+from ftsafe._models.gate import call_locked, generate_locked, is_covered
+from ftsafe._models.history import histories, reference_to
 from ftsafe._models.interceptors import add_interceptors, is_intercepted
-from ftsafe._models.state import State, is_from_a_library, is_ownable
+from ftsafe._models.parts import Parts, forget_parts
+from ftsafe._models.scan import possible_writes, scripted_writes
+from ftsafe._models.tree import Tree
 from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._patching.patch import Function
 from ftsafe._patching.subclasses import is_wrapped, wrapper_of_classes
@@ -52,7 +56,7 @@ def share(obj: Shared, /, *, harmless: Iterable[str] = ()) -> Shared:
             f"share() does not protect the async methods of {history.name} ({', '.join(awaited)}), only the methods "
             "that they call. If one writes to the object, call it inside `async with ftsafe.exclusive(obj)`."
         )
-    if not is_ownable(obj):  # a tokenizer has a shim of its own, and a queue needs none
+    if not can_be_a_part(obj):  # a tokenizer has a shim of its own, and a queue needs none
         return obj
     _follow_handed_off_work()
     _wrap_methods(type(obj))
@@ -60,7 +64,7 @@ def share(obj: Shared, /, *, harmless: Iterable[str] = ()) -> Shared:
         add_interceptors(obj, with_layers=False)
     history.harmless |= names
     history.is_shared = True
-    State.expire_all()
+    forget_parts({id(obj)})
     return obj
 
 
@@ -72,25 +76,20 @@ def takes_turns(model: Any, /, **options: Any) -> list[str]:
     """
     check_model(model, "takes_turns")
     history = histories[model]
-    state, tree = State(model), tree_of_call(model, options)
-    if history.state and (history.state.classes, history.state.harmless) != (state.classes, state.harmless):
-        history.start_afresh()
+    (parts := Parts(None, reference_to(model))).complete()
+    names = {name for name, value in options.items() if value is not None}
     flags = {name for name, value in options.items() if value is True}
-    kinds = [
-        kind
-        for kind in list(history.kinds.values())
-        if flags <= set(kind.flags) and flags.issuperset(options.keys() & kind.flags)
-    ]
-    for entry in _main_entries(model) - {kind.entry for kind in kinds}:
-        unseen = Kind(entry, (), "")
-        unseen.is_new = all(kind.is_new for kind in kinds)
-        kinds.append(unseen)
-    found = (each for kind in kinds for each in reasons_to_wait(tree, model, state, kind, options))
-    reasons = sorted({each.write.reason for each in found})
+    known = [each for each in list(history.signatures.values()) if names <= each.names and flags == each.flags & names]
+    reasons = {*scripted_writes(parts), *(reason for each in known for reason in each.why)}
+    is_blind = not watching.is_available()
+    # Code that no call has run yet is judged by the coarse scan.
+    if is_blind or all(each.is_new for each in known) or not parts.own_classes <= history.parts.own_classes:
+        for entry in _main_entries(model).union(each.entry for each in known):
+            reasons.update(possible_writes(model, parts, entry, options, with_rare=is_blind))
     is_gated = is_intercepted(model) if isinstance(model, Module) else is_wrapped(type(model).__call__)
-    if reasons and not (is_gated or history.is_shared or tree.hooks):
+    if reasons and not (is_gated or history.is_shared or Tree(model).hooks):
         warn(f"Calls of this {history.name} should take turns, but nothing makes them. Give it to ftsafe.share().")
-    return reasons
+    return sorted(reasons)
 
 
 def _main_entries(model: Any) -> set[str]:
@@ -135,7 +134,7 @@ def _is_a_call(kind: type, name: str, *, is_module: bool) -> bool:
 
 def _choose(kind: type, name: str, method: FunctionType) -> Function | None:
     is_module = issubclass(kind, Module) or kind.__name__.endswith("Mixin")
-    if not _is_a_call(kind, name, is_module=is_module and kind.__name__ != "SchedulerMixin"):
+    if not _is_a_call(kind, name, is_module=is_module and kind.__name__ not in facts.pipeline_helpers):
         return None
     call, by_id = generate_locked if isgeneratorfunction(method) else call_locked, histories.by_id
     # A `__del__` may call a method after this module's globals have gone.

@@ -18,6 +18,7 @@ from threading import Thread
 from typing import Any, ParamSpec, TypeVar
 from weakref import finalize
 
+from ftsafe._libraries import is_from_a_library
 from ftsafe._patching.patch import Decorator, Function, innermost
 from ftsafe._patching.redirect import Redirect
 from ftsafe._sync import request
@@ -29,7 +30,6 @@ from ftsafe._sync.waits import waiting_for
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-_LIBRARIES = ("torch", "accelerate", "transformers", "peft", "diffusers")
 _GO_BETWEENS = ("ftsafe._overrides.", "concurrent.futures.", "multiprocessing.", "threading")
 WORK = "_ftsafe_work"
 
@@ -69,7 +69,7 @@ def _lent(stack: Stack) -> Stack:
 
 def _is_library_at_work() -> bool:
     """Say whether a library is handing off. Its threads (a loader's, DataParallel's) do the caller's own work."""
-    return _caller(_GO_BETWEENS).partition(".")[0] in _LIBRARIES
+    return is_from_a_library(_caller(_GO_BETWEENS))
 
 
 def _caller(but_for: tuple[str, ...]) -> str:

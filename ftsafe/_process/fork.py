@@ -55,6 +55,14 @@ class LeafLock(ForkAware):
     def after_fork(self) -> None:
         self._lock = renewed(self._lock)
 
+    @staticmethod
+    def release_all() -> None:
+        """Release those that this thread holds: an interruption can come between a lock and its `with` block."""
+        for reference in ForkAware.living.copy().values():
+            if isinstance(owner := reference(), LeafLock):
+                while owner._lock._is_owned():  # type: ignore[attr-defined]
+                    owner._lock.release()
+
 
 patching = LeafLock()
 """Held around each store to a library's class, and across `fork`. Such a store keeps the class's dict locked while it

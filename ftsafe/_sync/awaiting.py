@@ -8,9 +8,9 @@ from types import FrameType
 from typing import Any
 
 from ftsafe._sync import request, stalls
+from ftsafe._sync.claims import Claim, Wait
 from ftsafe._sync.generators import follow_generator
-from ftsafe._sync.lock import Claim
-from ftsafe._sync.waits import Wait, places
+from ftsafe._sync.stacks import places
 
 
 class _TaskWait(Wait):
@@ -80,9 +80,9 @@ class Awaited:
                 wait.conclude()
             claim.is_dormant = False
             follow_generator(claim)
-        except BaseException:
+        except BaseException as error:
             claim.lock.withdraw(claim)
-            claim.release()
+            claim.abandon(error)
             claim.opener = None  # the task holds the error, whose traceback holds the claim
             raise
         finally:

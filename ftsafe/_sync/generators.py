@@ -79,6 +79,8 @@ def _on_resume(code: CodeType, offset: int, thrown: object = None) -> None:
         return
     for block in generator.blocks:
         block.thread = _thread.get_ident()
+        if getattr(block, "idleness", None):  # a stream that is read slowly is not stuck
+            block.idleness = None  # type: ignore[attr-defined]
     stack = request.current()
     if missing := tuple(block for block in generator.blocks if block not in stack):
         request.blocks.set((*missing, *stack))

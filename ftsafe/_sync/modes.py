@@ -17,9 +17,8 @@ class Mode:
         """Called under the manager's mutex, so it must be quick, and never raise or wait."""
         raise NotImplementedError
 
-    def resolved(self) -> Mode:
-        """A mode that is costly to work out does it here, which happens only once another request is about."""
-        return self
+    def complete(self) -> None:
+        """Work out what is costly to know. This is called, outside the mutex, before it meets another request's mode."""
 
 
 class Access(Mode):

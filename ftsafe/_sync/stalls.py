@@ -1,39 +1,33 @@
-"""Holders that wait for something which the wait-for graph cannot see, such as an Event or a queue.
+"""Holders that wait for something which the wait-for graph cannot see, such as an Event, a pipe or a polled flag.
 
-That may be the waiter itself, in a program that is correct on the stock libraries. Time alone proves nothing: a holder
-that computes, sleeps or waits for a device is left in peace however long it takes. It is a stall when the same holders
-have been parked in a wait on another thread for the stall time. The waiter then goes on as it would on stock.
+That may be the waiter itself, or only a slow socket, and the two look the same. So the waiter is never let in. It says
+so after the stall time, and gives up after six times that. Only an idle holder counts: one that computes or waits for a
+device is left in peace however long it takes.
 """
 
 from __future__ import annotations
 
-import _thread
 import os
-import sys
-from contextlib import suppress
 from time import monotonic
-from types import FrameType
 
 from ftsafe._errors import DeadlockError, warn
-from ftsafe._sync.waits import Wait, describe, graph, let_in, node_of, places
+from ftsafe._process.interrupts import pass_on_interruption, suppress
+from ftsafe._process.threads import busy_share, cpu_seconds, is_runnable
+from ftsafe._sync.claims import Claim, Wait
+from ftsafe._sync.stacks import Places, describe, places, stack_of
+from ftsafe._sync.waits import awaited_by, graph, let_in, node_of
 
-TYPE_CHECKING = False  # see ftsafe.auto
-if TYPE_CHECKING:
-    from ftsafe._sync.lock import Claim
-
-_DEFAULTS = {"FTSAFE_ON_STALL": "warn", "FTSAFE_STALL_TIMEOUT": "10"}
+_DEFAULTS = {"FTSAFE_ON_STALL": "", "FTSAFE_STALL_TIMEOUT": "10"}
 _at_start = {name: os.environ.get(name) for name in _DEFAULTS}  # `clear_environment` hides them
 _UNITS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
 _LOOKS_PER_STALL = 10
-_RUNNING, _ASLEEP, _PARKED = range(3)
-_WAITING_CALLS = {"acquire", "__enter__", "get", "join", "run_until_complete", "run_forever"}  # the last two: uvloop
-_POLLED = {"done", "is_alive", "is_set", "empty", "qsize", "ready"}
+_STALLS_TO_GIVE_UP = 6
 
 
 def settings() -> tuple[str, float]:
-    """Return FTSAFE_ON_STALL and FTSAFE_STALL_TIMEOUT. Raises ValueError for a value that means nothing."""
+    """Return FTSAFE_ON_STALL, or "", and FTSAFE_STALL_TIMEOUT. Raises ValueError for a value that means nothing."""
     action, time = ((os.environ.get(name) or _at_start[name] or "").strip() or _DEFAULTS[name] for name in _DEFAULTS)
-    if action.lower() not in ("warn", "raise", "wait"):
+    if action.lower() not in ("", "warn", "raise", "wait"):
         raise ValueError(f"FTSAFE_ON_STALL is warn, raise or wait, not {action!r}.")
     number = "inf" if time.lower() == "inf" else time.lower().rstrip("cdeimnostu")
     unit = time.lower()[len(number) :]
@@ -47,28 +41,29 @@ def _usable_settings() -> tuple[str, float]:
     try:
         return settings()
     except ValueError as error:  # not worth failing a request for
+        pass_on_interruption(error)
         warn(f"{error} The defaults apply.")
         return _DEFAULTS["FTSAFE_ON_STALL"], float(_DEFAULTS["FTSAFE_STALL_TIMEOUT"])
 
 
-class Idleness:
-    """What waiters have seen of one holder. They share it, since each look stops every thread for a moment."""
+class _Idleness:
+    """What waiters have seen of one holder. They share it, so that a thousand of them cost what one does."""
 
     def __init__(self) -> None:
-        self.state = _RUNNING
-        self.untimed: list[FrameType] = []
-        self.stack: object = []
-        """Taken before the report is due, since a holder that polls may be awake just then."""
         self.since, self.looked_at = monotonic(), float("-inf")
+        self.clocks: dict[int, float] = {}
+        self.runnable = 0
+        """How many looks in a row found it on a core, or in line for one."""
+        self.stack: Places = []
         self.has_stalled = self.was_reported = False
 
 
 def has_stalled(holder: Claim | None) -> bool:
-    return holder is not None and (idleness := holder.idleness) is not None and idleness.has_stalled
+    return holder is not None and (idleness := holder.idleness) is not None and bool(idleness.has_stalled)
 
 
 def interval(wait: Wait) -> float:
-    """Return how long a waiter sleeps. A holder that has stalled once may be handing over work piece by piece."""
+    """Return how long a waiter sleeps. A holder that has been passed once may be handing over work piece by piece."""
     seconds = _usable_settings()[1] / _LOOKS_PER_STALL
     return seconds / 50 if has_stalled(wait.blocker) else seconds
 
@@ -84,26 +79,28 @@ def check(wait: Wait) -> None:
     (action, stall_time), holders = _usable_settings(), wait.in_the_way()
     if not holders or (not only_queues and any(each.never_stalls for each in holders)):
         return
-    seen = [_look_at(holder, stall_time / _LOOKS_PER_STALL) for holder in holders]
-    state, idle = min(each.state for each in seen), monotonic() - max(each.since for each in seen)
-    if only_queues:
-        if state != _RUNNING and idle >= stall_time / _LOOKS_PER_STALL:
+    period = stall_time / _LOOKS_PER_STALL
+    seen = [_look_at(holder, period) for holder in holders]
+    idle = min(each.looked_at - each.since for each in seen)
+    if only_queues:  # to pass other waiters costs only fairness
+        if idle >= period / 2:
             with graph:
                 if not any(claim.blockers()):
                     let_in(claim, [])
         return
-    is_stall = state == _PARKED and (idle >= stall_time or all(each.has_stalled for each in seen))
-    if not is_stall and (state == _RUNNING or idle < 12 * stall_time):
+    if idle < stall_time and not all(each.has_stalled for each in seen):
         return
-    goes_on = is_stall and action == "warn" and not any(each.is_explicit for each in (claim, *holders))
-    raises = is_stall and action == "raise"
-    if raises or not all(each.was_reported for each in seen):
+    goes_on = action == "warn" and not any(each.is_explicit for each in (claim, *holders))
+    gives_up = action == "raise" or (not action and claim.timeout == 0 and idle >= _STALLS_TO_GIVE_UP * stall_time)
+    gives_up &= not any(map(_may_be_slow, holders))
+    is_news = not all(each.was_reported for each in seen)
+    if gives_up or is_news:
         for each in seen:
             each.was_reported = True
-        outcome = "gives up" if raises else "goes on" if goes_on else "keeps waiting"
+        outcome = "gives up" if gives_up else "goes on" if goes_on else "keeps waiting"
         message = _message(wait, holders[0], seen[0].stack, idle, outcome)
-        claim.lock.counters.add(stalls=is_stall)
-        if raises:
+        claim.lock.counters.add(stalls=is_news)
+        if gives_up:
             wait.fail(DeadlockError(message), "deadlock")
         warn(message, "stall")
     if goes_on:
@@ -114,105 +111,64 @@ def check(wait: Wait) -> None:
                 let_in(claim, holders)
 
 
-def _message(wait: Wait, holder: Claim, stack: object, idle: float, outcome: str) -> str:
-    problem = (
+def _message(wait: Wait, holder: Claim, stack: Places, idle: float, outcome: str) -> str:
+    sentences = [
         f"{wait.claim.what} needs {wait.claim.lock.name}, but {holder.what} has stood idle in it for {idle:.0f} s, so "
-        f"the first {outcome}. If the holder is waiting for this work, wrap the work in ftsafe.carry(). If it is "
-        "only slow, raise FTSAFE_STALL_TIMEOUT."
-    )
+        f"the first {outcome}.",
+        holder.advice or wait.claim.advice,
+        "If the holder is waiting for this work, wrap the work in ftsafe.carry(). If it is only slow, raise "
+        "FTSAFE_STALL_TIMEOUT.",
+    ]
     waiter = describe("The waiter", wait.stack or places(wait.frame))
-    return "\n".join([problem, waiter, describe("The holder", stack or stack_of(holder.thread))])
+    return "\n".join(
+        [" ".join(filter(None, sentences)), waiter, describe("The holder", stack or stack_of(holder.thread))]
+    )
 
 
-def stack_of(thread: int | None) -> object:
-    """Return the stack of a thread, or nothing if it is running."""
-    if thread is None or (thread != _thread.get_ident() and _is_on_a_processor(thread)):
-        return []
-    return places(sys._current_frames().get(thread))
-
-
-def _look_at(holder: Claim, period: float) -> Idleness:
-    if (idleness := holder.idleness) is None:
-        idleness = holder.idleness = Idleness()
-        holder.on_close(lambda: setattr(holder, "idleness", None))
-    if (now := monotonic()) - idleness.looked_at >= period / 2 or idleness.has_stalled:
-        untimed: list[FrameType] = []
-        state = _state_of(node_of(holder), set(), untimed)
-        # A wait with no time limit that has ended was progress. But a thread that polls is bound to be caught awake.
-        is_awake_briefly = state == _RUNNING and idleness.state != _RUNNING and not idleness.untimed
-        has_moved = state == _RUNNING or untimed != idleness.untimed or now - idleness.looked_at > 3 * period + 1
-        if has_moved and not is_awake_briefly:
-            idleness.since, idleness.stack = now, []
-        elif not idleness.stack and now - idleness.since >= period * _LOOKS_PER_STALL / 2:
-            idleness.stack = stack_of(holder.thread)
-        idleness.state, idleness.untimed, idleness.looked_at = state, untimed, now
+def _look_at(holder: Claim, period: float) -> _Idleness:
+    idleness: _Idleness | None = holder.idleness
+    if idleness is None:
+        idleness = holder.idleness = _Idleness()
+    now = monotonic()
+    if (elapsed := now - idleness.looked_at) < period / 2:
+        return idleness
+    threads, before = _working_for(holder), idleness.clocks
+    clocks = {thread: cpu_seconds(thread) for thread in threads}
+    # A thread that polls is caught awake now and then. One that is kept from a core is always in line for it.
+    idleness.runnable = idleness.runnable + 1 if any(map(is_runnable, threads)) else 0
+    used = sum(seconds - before.get(thread, 0) for thread, seconds in clocks.items())
+    is_first = elapsed > 3 * period + 1
+    if is_first or clocks.keys() != before.keys() or used > busy_share() * elapsed or idleness.runnable >= 3:
+        idleness.since, idleness.stack = now, []
+    elif now - idleness.since >= period * _LOOKS_PER_STALL / 2:
+        # Taken before the report is due, since a holder that polls may be awake just then.
+        stacks = [stack_of(thread) for thread in threads]
+        idleness.stack = stack_of(holder.thread) or idleness.stack
+        # CUDA spins while it waits, which the clock shows. Other devices, and CUDA if told to, sleep instead.
+        if any(function == "synchronize" for stack in stacks for _, _, function, _ in stack):
+            idleness.since = now
+    idleness.clocks, idleness.looked_at = clocks, now
     return idleness
 
 
-def _state_of(thread: int | None, seen: set[int], untimed: list[FrameType]) -> int:
-    if thread is None or thread in seen:
-        return _PARKED
-    seen.add(thread)
-    if (wait := graph.waits.get(thread)) is not None:
-        return min((_state_of(awaited, seen, untimed) for awaited in wait.awaited()), default=_RUNNING)
-    if _is_on_a_processor(thread):  # reading the frames of a running thread can crash a free-threaded interpreter
-        return _RUNNING
-    frame = sys._current_frames().get(thread)
-    if frame is None or _is_an_idle_event_loop(frame):  # the thread has ended, or its tasks await something
-        return _PARKED
-    name, has_arguments = _call_in(frame)
-    if name == "sleep":
-        return _ASLEEP if _POLLED.isdisjoint(frame.f_code.co_names) else _PARKED
-    if name not in _WAITING_CALLS or frame.f_globals.get("__name__", "").startswith(
-        ("ftsafe._sync", "ftsafe._process")
-    ):
-        return _RUNNING
-    untimed += [] if has_arguments else [frame]
-    return _PARKED
+def _working_for(holder: Claim) -> list[int]:
+    """Return the threads that a holder's progress depends on: its own, or those that it is known to wait for."""
+    return [thread for thread in _behind(holder) if thread is not None and thread not in graph.waits]
 
 
-def is_running(thread: int | None) -> bool:
-    """Say whether a thread is computing, rather than waiting or asleep."""
-    return thread not in graph.waits and _state_of(thread, set(), []) == _RUNNING
+def _behind(holder: Claim) -> list[int | None]:
+    threads = [node_of(holder)]
+    for thread in threads:
+        if thread is not None and (wait := graph.waits.get(thread)) is not None:
+            threads += set(awaited_by(wait)).difference(threads)
+    return threads
 
 
-def is_blocked_on_a_mutex(thread: int | None) -> bool:
-    """Say whether a thread is acquiring one of the program's own locks. Events and queues wait inside `threading`."""
-    if thread is None or thread in graph.waits or _is_on_a_processor(thread):
-        return False
-    if (frame := sys._current_frames().get(thread)) is None:
-        return False
-    if (home := frame.f_globals.get("__name__", "")) == "threading":
-        return frame.f_code.co_name == "__enter__"  # a Condition's
-    return not home.startswith("ftsafe._") and _call_in(frame)[0] in ("acquire", "__enter__")
+def _may_be_slow(holder: Claim) -> bool:
+    """Say whether a holder is downloading, or waits for one that is."""
+    threads = _behind(holder)
+    return any(claim.thread in threads for claim in list(downloads))
 
 
-def _is_an_idle_event_loop(frame: FrameType) -> bool:
-    names = frame.f_code.co_name, frame.f_back and frame.f_back.f_code.co_name
-    return names == ("select", "_run_once") or names[0] == "get_events"  # asyncio's and trio's
-
-
-def _is_on_a_processor(thread: int) -> bool:
-    import threading
-
-    for each in threading.enumerate():
-        if each.ident == thread:
-            with suppress(OSError), open(f"/proc/self/task/{each.native_id}/stat", "rb") as status:
-                return status.read().rpartition(b") ")[2][:1] != b"S"
-    return False
-
-
-def _call_in(frame: FrameType) -> tuple[str, bool]:
-    """Return the name of the function in C that a thread's top frame is in, and whether it has arguments."""
-    import dis
-
-    code, offset = frame.f_code, frame.f_lasti
-    *earlier, step = [step for step in dis.get_instructions(code) if step.offset <= offset]
-    if step.opname == "BEFORE_WITH" or any(before.opname == "LOAD_SPECIAL" for before in earlier[-1:]):
-        return "__enter__", False
-    if "CALL" not in step.opname or not (call := step.positions):
-        return "", False
-    # The name is the last one loaded that starts where the call does.
-    loads = [each for each in earlier if each.opname.startswith("LOAD_") and each.positions and each.argrepr]
-    names = [each.argval for each in loads if each.positions and each.positions[::2] == call[::2]]
-    return str(names[-1]) if names else "", bool(step.arg)
+downloads: dict[Claim, bool] = {}
+"""The open claims that cover a download. A wait behind their threads is reported, but never ends in an error."""

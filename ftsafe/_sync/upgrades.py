@@ -1,44 +1,28 @@
 """A holder that finds, half way, that it needs more of the lock.
 
-It waits until the other holders have left, or have stopped to upgrade too, which the wait-for graph sees as a cycle of
-readers. The program did not ask to stop there, and may hold a mutex of its own. So a holder that is blocked on a mutex
-counts as stopped as well: it may be waiting for the one that upgrades.
+It waits until the holders that conflict have left, or have stopped to upgrade too, which the wait-for graph sees as a
+cycle. What it then has becomes a part of its own claim.
 """
 
 from __future__ import annotations
 
-from ftsafe._sync import request, stalls, waits
-from ftsafe._sync.lock import Claim
-from ftsafe._sync.modes import Mode
+from collections.abc import Callable, Set
+from types import FrameType
 
-_SECONDS_BETWEEN_LOOKS = 0.05
-
-
-class _UpgradeWait(waits.Wait):
-    _blocked: list[Claim] | None = None
-
-    def sleep(self, seconds: float) -> None:
-        super().sleep(min(seconds, _SECONDS_BETWEEN_LOOKS))
-        holders = list(self.claim.blockers()) if self.claim.wait else []
-        on_a_mutex = [holder for holder in holders if stalls.is_blocked_on_a_mutex(holder.thread)]
-        stopped = [holder for holder in holders if holder in on_a_mutex or self._is_upgrading(holder)]
-        before, self._blocked = self._blocked, holders if on_a_mutex and stopped == holders else None
-        if self._blocked and self._blocked == before:  # twice, since any mutex is contended now and then
-            with waits.graph:
-                if not any(each.is_explicit or each not in holders for each in self.claim.blockers()):
-                    waits.let_in(self.claim, holders)
-
-    @staticmethod
-    def _is_upgrading(holder: Claim) -> bool:
-        return isinstance(waits.graph.waits.get(holder.thread or 0), _UpgradeWait)
+from ftsafe._sync import request
+from ftsafe._sync.claims import Claim, Wait
+from ftsafe._sync.modes import writing
 
 
 class _Upgrade(Claim):
-    make_wait = staticmethod(_UpgradeWait)
+    def __init__(self, holder: Claim, things: Set[object], advice: str) -> None:
+        self._holder, self.advice = holder, advice
+        self.waited: Wait | None = None
+        super().__init__(holder.lock, writing(things), holder.what)
 
-    def __init__(self, holder: Claim, mode: Mode) -> None:
-        self._holder = holder
-        super().__init__(holder.lock, mode, holder.what)
+    def make_wait(self, claim: Claim, frame: FrameType) -> Wait:  # type: ignore[override]
+        self.waited = self._holder.make_wait(claim, frame)
+        return self.waited
 
     @property
     def thread(self) -> int | None:
@@ -50,22 +34,29 @@ class _Upgrade(Claim):
         pass
 
 
-def upgrade(holder: Claim, mode: Mode) -> None:
-    """Give `holder`'s request `mode` as well, until `holder` is released. Any thread of the request may call this."""
-    claim, stack = _Upgrade(holder, mode), request.blocks.get()
+def upgrade(holder: Claim, things: Set[object], advice: str, widen: Callable[[], None]) -> tuple[Claim, ...]:
+    """Get exclusive access to `things` for `holder`, whose mode `widen` must then extend to them.
 
-    def end() -> None:
-        holder.owned = ()
-        claim.release()
-
-    holder.owned += (claim,)  # first, so that the request's other threads never wait for it
-    holder.on_close(end)
+    Any thread of its request may call this. Returns the holders that it had to pass, as they were waiting for it.
+    """
+    claim, stack, lock = _Upgrade(holder, things, advice), request.blocks.get(), holder.lock
     try:
+        holder.owned += (claim,)  # first, so that the request's other threads never wait for it
         claim.acquire()
-    except BaseException:
-        claim.release()
+        widen()
+        lock.writers[holder] = True
+        _end(holder, claim, stack)
+    except BaseException as error:
+        claim.abandon(error)
+        _end(holder, claim, stack)
         raise
-    finally:
-        request.blocks.set(stack)
-    if not holder.is_open:
-        end()
+    wait, claim.waited = claim.waited, None  # they refer to each other, and the wait to the caller's frames
+    return wait.passed if wait else ()
+
+
+def _end(holder: Claim, claim: Claim, stack: request.Stack) -> None:
+    if not holder.is_open:  # its own thread has ended it meanwhile
+        holder.release()
+    claim.release()
+    holder.owned = tuple(each for each in holder.owned if each is not claim)
+    request.blocks.set(stack)

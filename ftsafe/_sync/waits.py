@@ -15,96 +15,22 @@ from __future__ import annotations
 import _thread
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count
 from time import monotonic
-from types import FrameType
 
-from ftsafe._errors import DeadlockError, log, warn
 from ftsafe._process.fork import after_fork
+from ftsafe._sync.claims import Claim, Tables, Wait
 from ftsafe._sync.request import current
+from ftsafe._sync.stacks import describe, places
 
 TYPE_CHECKING = False  # see ftsafe.auto
 if TYPE_CHECKING:
     from typing import Any
 
-    from ftsafe._sync.lock import Claim, Lock
-
 POLL = 5.0
 """A wait for other work that gives up sooner, in seconds, is only a look: its caller means to go on beside the work."""
 _HARMLESS, _WARNS, _FORBIDDEN = range(3)
-_STACK_DEPTH = 12
-_numbers = count()
-
-
-class Wait:
-    """A thread that waits: for its `claim`, or for `works`, each of which has the `thread` that it is on or None."""
-
-    is_for_a_task = False
-    stack: object = None
-    blocker: Claim | None = None
-    error: Callable[[], str] | None = None
-    warning: Callable[[], str] | None = None
-    """Both are functions because formatting a stack imports and reads files, which the mutex does not allow."""
-    guests: tuple[Claim, ...] = ()
-    """The claims that were let in because this thread could not move. It stays put while they run."""
-    interrupted: Wait | None = None
-    """The wait of the same thread that a finalizer or signal handler interrupted to make this one."""
-
-    def __init__(self, claim: Any, frame: FrameType | None, works: Iterable[Any] = ()) -> None:
-        self.claim: Claim = claim
-        self.frame = frame
-        self.works = works
-        self.began, self.seconds = monotonic(), 0.0
-        self.thread, self.number = _thread.get_ident(), next(_numbers)
-        self._alarm = _thread.allocate_lock()  # looked up now, since gevent replaces it
-        self._alarm.acquire()
-
-    def next_pause(self, interval: float) -> float:
-        claim = self.claim
-        if (left := claim.deadline - monotonic()) <= 0:
-            message = f"{claim.what} waited {claim.timeout:g} s for {claim.lock.name}, which others kept"
-            self.fail(TimeoutError(message), "timeout")
-        return min(left, interval)
-
-    def conclude(self) -> None:
-        if self.error:
-            self.fail(DeadlockError(self.error()), "deadlock")
-        if self.warning:
-            warn(self.warning())
-        if self.seconds:  # logged after the block, because a handler is the user's code and may need the lock
-            message = f"{self.claim.what} waited {self.seconds:.3f} s for {self.claim.lock.name}"
-            self.claim.on_close(lambda: log("wait", message))
-
-    def fail(self, error: Exception, event: str) -> None:
-        self.claim.lock.counters.add(**{f"{event}s": 1})
-        log(event, str(error))
-        try:
-            raise error
-        finally:
-            del error  # its traceback holds this frame, and through it the caller's tensors
-
-    def sleep(self, seconds: float) -> None:
-        self._alarm.acquire(timeout=seconds if seconds < _thread.TIMEOUT_MAX else -1)
-
-    def wake(self) -> None:
-        if self._alarm.locked():
-            self._alarm.release()
-
-    def awaited(self) -> list[int | None]:
-        if self.claim is None:
-            return [work.thread for work in self.works]
-        return list(map(node_of, self.in_the_way()))
-
-    def in_the_way(self) -> list[Claim]:
-        """Return the holders that keep the claim out or, if it only has to queue, those that hold the queue up."""
-        claim, lock = self.claim, self.claim.lock
-        return list(claim.blockers()) or [
-            holder
-            for holder in list(lock.holders)
-            if holder not in claim.owned or any(waiter.is_blocked_by(holder) for waiter in lock.queue)
-        ]
 
 
 class _Graph:
@@ -114,7 +40,7 @@ class _Graph:
         self.mutex = _thread.RLock()
         self.waits: dict[int, Wait] = {}
         self.joins: dict[Wait, bool] = {}
-        self.contended: dict[Lock, bool] = {}
+        self.contended: dict[Tables, bool] = {}
         self.departures: deque[Claim] = deque()
         self.may_have_cycle = False
 
@@ -132,6 +58,18 @@ class _Graph:
                 self.may_have_cycle = self._break_a_cycle()
         finally:
             self.mutex.release()
+
+    def recover(self) -> None:
+        """Let go of the mutex, and redo the hand-overs that an interruption of this thread may have lost."""
+        while self.mutex._is_owned():  # type: ignore[attr-defined]
+            self.mutex.release()
+        with self:
+            for wait in list(self.waits.values()):
+                if wait.claim is not None:
+                    wait.claim.lock.examine(wait.claim)
+            for lock in list(self.contended):
+                for claim in list(lock.queue):
+                    lock.examine(claim)
 
     def add(self, wait: Wait) -> None:
         wait.interrupted, self.waits[wait.thread] = self.waits.get(wait.thread), wait
@@ -154,14 +92,14 @@ class _Graph:
     def _break_a_cycle(self) -> bool:
         # Only a thread that is waited for can be on a cycle, and few of those who wait are.
         held: dict[Any, list[Claim]] = {}
-        moving: dict[Lock, list[Claim]] = {lock: [] for lock in self.contended}
+        moving: dict[Tables, list[Claim]] = {lock: [] for lock in self.contended}
         for lock in moving:
             for holder in list(lock.holders):
                 node = node_of(holder)
                 (held.setdefault(node, []) if node in self.waits else moving[lock]).append(holder)
         if not held:
             return False
-        joined = {thread for join in self.joins for thread in join.awaited()}
+        joined = {thread for join in self.joins for thread in awaited_by(join)}
         suspects = [self.waits[thread] for thread in {*held, *joined} if thread in self.waits]
 
         ways_out = []
@@ -175,15 +113,16 @@ class _Graph:
             if is_stuck(node_of(holder) in stuck for holder in blockers or wait.in_the_way()):
                 lenders = _waiting_for(wait, [join for join in suspects if join.claim is None], held)
                 harm = max((_harm(wait, holder, lenders) for holder in blockers), default=_HARMLESS)
-                ways_out.append((harm, wait, blockers, list(stuck.values())))
+                passed = tuple(each for each in blockers if each.thread not in lenders)
+                ways_out.append((harm, wait, blockers, passed, list(stuck.values())))
                 if harm == _HARMLESS:
                     break
         if ways_out:
             self._take(*min(ways_out, key=lambda way: way[0]))
         return bool(ways_out)
 
-    def _take(self, harm: int, wait: Wait, blockers: list[Claim], cycle: list[Wait]) -> None:
-        claim = wait.claim
+    def _take(self, harm: int, wait: Wait, blockers: list[Claim], passed: tuple[Claim, ...], cycle: list[Wait]) -> None:
+        claim, wait.passed = wait.claim, passed
         if harm == _FORBIDDEN:
             advice = "Take locks in one order everywhere, and name every model in one ftsafe.exclusive()."
             wait.error = _report("Requests are waiting for each other.", advice, cycle)
@@ -205,6 +144,12 @@ def node_of(holder: Claim) -> int | None:
     return holder.task if holder.thread not in graph.waits and holder.task in graph.waits else holder.thread
 
 
+def awaited_by(wait: Wait) -> list[int | None]:
+    if wait.claim is None:
+        return [work.thread for work in wait.works]
+    return list(map(node_of, wait.in_the_way()))
+
+
 def let_in(claim: Claim, beside: list[Claim]) -> None:
     """Needs the graph's mutex."""
     claim.owned += tuple(beside)
@@ -223,7 +168,7 @@ def _waiting_for(start: Wait, others: list[Wait], held: dict[Any, list[Claim]]) 
 
 def _waits_for(wait: Wait, thread: int, held: list[Claim]) -> bool:
     if wait.claim is None:
-        return thread in wait.awaited()
+        return thread in awaited_by(wait)
     return any(holder.lock is wait.claim.lock and wait.claim.is_blocked_by(holder) for holder in held)
 
 
@@ -246,22 +191,6 @@ def _report(problem: str, advice: str, cycle: list[Wait]) -> Callable[[], str]:
             story = f"{wait.claim.what} waits for {wait.claim.lock.name}, held by {holders}"
         stories.append((story, wait.stack or places(wait.frame)))
     return lambda: "\n".join([f"{problem} {advice}", *(describe(*story) for story in stories)])
-
-
-def places(frame: FrameType | None) -> list[tuple[str, int, str, None]]:
-    """Return the top of a stack, without ftsafe's frames. Its thread must not be running, unless it is the caller's."""
-    found: list[tuple[str, int, str, None]] = []
-    while frame is not None and len(found) < _STACK_DEPTH:
-        if not frame.f_globals.get("__name__", "").startswith(("ftsafe._", "contextlib")):
-            found.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, None))
-        frame = frame.f_back
-    return found[::-1]
-
-
-def describe(story: str, stack: Any) -> str:
-    import traceback
-
-    return f"{story}:\n{''.join(traceback.format_list(stack)).rstrip()}"
 
 
 def departed(claim: Claim) -> None:

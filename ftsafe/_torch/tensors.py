@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from ftsafe._process.interrupts import pass_on_interruption
+
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _MOST_ELEMENTS = 1024
 
@@ -12,7 +14,8 @@ def memory_of(tensor: Any) -> int:
     """Return a number that a tensor has in common with its views, and with no other living object."""
     try:
         address: int = torch._C._storage_address(tensor)
-    except (RuntimeError, NotImplementedError):  # sparse tensors and functorch's wrappers have no storage
+    except RuntimeError as error:  # sparse tensors and functorch's wrappers have no storage
+        pass_on_interruption(error)
         return id(tensor)
     return address
 
@@ -28,11 +31,27 @@ def are_equal(first: Any, second: Any) -> bool:
         )
 
 
-def fingerprint(tensor: Any) -> object:
-    """Return what a write in place changes. Some kernels leave the version alone, so small buffers are read too."""
+def is_on_the_host(tensor: Any) -> bool:
     with torch._C.DisableTorchFunction():
-        is_read = type(tensor) is torch.Tensor and tensor.is_cpu and _can_be_read(tensor)
-        return tensor.is_inference() or tensor._version, is_read and hash(repr(tensor.tolist()))
+        return bool(tensor.is_cpu)
+
+
+def version_of(tensor: Any) -> int:
+    """Return a count that most writes in place move. An inference tensor has none."""
+    with torch._C.DisableTorchFunction():
+        return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """Return the position and name of each argument that an operator of `torch.ops`, or a custom one, says it writes."""
+    kind = type(operator)
+    if kind.__name__ == "CustomOpDef":
+        return written_arguments(operator._opoverload)
+    if issubclass(kind, torch._ops.OpOverloadPacket):
+        return [each for name in operator.overloads() for each in written_arguments(getattr(operator, name))]
+    arguments = operator._schema.arguments if issubclass(kind, torch._ops.OpOverload) else ()
+    written = (pair for pair in enumerate(arguments) if pair[1].alias_info and pair[1].alias_info.is_write)
+    return [(-1 if argument.kwarg_only else position, argument.name) for position, argument in written]
 
 
 def _can_be_read(tensor: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What the race detector has to know of torch's insides. It starts before torch is imported, so this imports none."""
+"""What code that watches a program knows of torch's insides. It may start before torch does, so this imports none."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -48,6 +48,17 @@ def is_internal(module: str) -> bool:
 
 def is_tensor(value: object) -> bool:
     return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def describe(tensor: Any, name: str) -> Any:
+    """Return a tensor's shape, dtype or device. No mode or subclass sees the question."""
+    with sys.modules["torch"]._C.DisableTorchFunction():
+        return None if name == "shape" and tensor.is_nested else getattr(tensor, name)
+
+
+def is_list_of_layers(value: object) -> bool:
+    nn = sys.modules.get("torch.nn")
+    return nn is not None and issubclass(type(value), (nn.ModuleList, nn.ModuleDict, nn.Sequential))
 
 
 def is_constant(value: object) -> bool:

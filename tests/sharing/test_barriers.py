@@ -1,6 +1,8 @@
 """A write is caught as it happens, however it is spelled, and a store that does not run costs nothing."""
 
 import collections
+import contextvars
+import functools
 import heapq
 import sys
 import threading
@@ -13,14 +15,13 @@ import torch
 from torch import nn
 
 import ftsafe
-from ftsafe._models import barriers
+from ftsafe._models import barriers, watching
 from ftsafe._models.calls import models
-from ftsafe._sync import head_starts
 from support import LIMIT, NO_STALLS, elsewhere, run_program, spawn, wait_until
 
 pytestmark = [pytest.mark.every_stack, NO_STALLS]
 ONES = torch.ones(2)
-WRITE_IN_C = "nn.functional.batch_norm(torch.rand(3, 2), self.total, torch.ones(2), training=True)"
+WRITE_IN_C = "functools.reduce(torch.Tensor.add_, [self.total, x])"
 
 
 class Memory:
@@ -31,6 +32,8 @@ class Memory:
 
 
 class Parts(nn.Module):
+    rows = property(lambda self: self.table["rows"])
+
     def __init__(self):
         super().__init__()
         self.layer, self.layers = nn.Identity(), nn.ModuleList([nn.Linear(2, 2), nn.BatchNorm1d(2)]).eval()
@@ -38,7 +41,7 @@ class Parts(nn.Module):
         self.memory, self.box, self.array = Memory(), types.SimpleNamespace(count=0), numpy.zeros(2)
         self.items, self.table, self.recent = [], {"rows": [[0]]}, collections.deque()
         self.numbers, self.local, self.done = iter(range(9)), threading.local(), threading.Event()
-        self.size = 2
+        self.size, self.records = 2, {number: Memory() for number in range(3000)}
 
 
 def fill(values, target):
@@ -47,9 +50,12 @@ def fill(values, target):
 
 def model_with(body):
     """`body` runs only for inputs that are not None."""
-    namespace = {**globals(), "heapq": heapq}
+    namespace = {**globals(), "heapq": heapq, "functools": functools}
     lines = "".join(f"   {line}\n" for line in body.split(";"))
-    exec(f"class Made(Parts):\n def forward(self, x):\n  if x is not None:\n{lines}  return self.layer(x)", namespace)
+    exec(
+        f"class Made(Parts):\n registry = {{}}\n def forward(self, x):\n  if x is not None:\n{lines}  return self.layer(x)",
+        namespace,
+    )
     return ftsafe.share(namespace["Made"]().requires_grad_(False))
 
 
@@ -61,7 +67,7 @@ def turns_of(model):
     "body",
     [
         "self.kept = x",
-        "self.size += 1",
+        "self.size += 1;x = x if self.size else None",
         "del self.size",
         "total = self.total;total += x",
         "view = self.total[:1];view.add_(1)",
@@ -94,6 +100,38 @@ def turns_of(model):
         "self.layer.register_forward_hook(lambda *_: None).remove()",
         "self.layers.train()",
         "self.layers.double()",
+        "nn.functional.batch_norm(torch.rand(3, 2), self.total, torch.ones(2), training=True)",
+        "self.total.chunk(2)[0].fill_(1)",
+        "self.total.to('cpu').contiguous()[0] = 1",
+        "next(self.parameters()).zero_()",
+        "self.state_dict()['total'].add_(1)",
+        "self.load_state_dict({'total': x}, strict=False)",
+        "nn.utils.vector_to_parameters(torch.ones(10), self.parameters())",
+        "torch._foreach_add_([torch.ones(2), self.total], 1)",
+        "torch.ops.aten.add_.Tensor(self.total, x)",
+        "torch.ops.aten.add.out(x, x, out=self.total)",
+        "torch.max(x[None], 0, out=(self.total, torch.zeros(2).long()))",
+        "options = {'out': self.total};torch.add(x, x, **options)",
+        "functools.partial(torch.add, out=self.total)(x, x)",
+        "functools.partial(self.items.append, x)()",
+        "for step in (len, self.items.append):; step('a')",
+        "(torch.zeros(2) if x is None else self.total).fill_(1)",
+        "numpy.multiply([1.0, 1.0], 2, self.array)",
+        "numpy.dot(numpy.eye(2), numpy.ones(2), self.array)",
+        "numpy.add.at(self.array, [0], 1)",
+        "numpy.copyto(self.array[::-1], 1)",
+        "self.array.flat[0] = 1",
+        "self.total.numpy()[0] = 1",
+        "self.total.numpy().fill(1)",
+        "torch.from_numpy(self.array).fill_(1)",
+        "type(self).kept = x",
+        "self.__class__.registry[0] = x",
+        "self.rows[0] = x",
+        "self.records[len(x) * 1000].remember(x)",
+        "record = self.records[2999];record.value = x",
+        "self.records[len(x) + 1].value = x",
+        "self.box.__init__(count=3)",
+        "self.total = self.total[1:]",
         pytest.param(
             "".join(f"x.shape and self.table.get({n}, x).dim;" for n in range(300)) + "self.box.far = 1", id="far"
         ),
@@ -123,6 +161,10 @@ def test_a_write_on_a_new_path_waits_for_the_calls_in_flight(parked, queued, bod
         "self.local.kept = x;self.done.set()",
         "self.layers[:1].append(nn.MSELoss());self.layers.eval()",
         "next(self.parameters())",
+        "self.layers[1](x.expand(2, 2))",
+        "numpy.add(self.array, self.array, numpy.zeros(2))",
+        "rows = [[0], [1]];rows[len(x) - 1][0] = 1",
+        "self.records[0].__class__().remember(x)",
     ],
 )
 def test_what_only_looks_like_a_write_runs_in_parallel(parked, body):
@@ -133,8 +175,9 @@ def test_what_only_looks_like_a_write_runs_in_parallel(parked, body):
     assert ftsafe.takes_turns(model) == []
 
 
-def test_a_write_in_c_is_found_by_the_first_call(parked, queued):
+def test_a_write_in_c_is_found_afterwards_and_later_calls_take_turns(parked, queued):
     model = model_with(WRITE_IN_C)
+    model(ONES)
     with parked(model.layer, lambda: model(ONES)):
         second = queued(lambda: model(ONES))
     second.result(LIMIT)
@@ -142,67 +185,69 @@ def test_a_write_in_c_is_found_by_the_first_call(parked, queued):
 
 
 @pytest.mark.parametrize("action", ["always", "error"])
-def test_a_write_in_c_that_comes_after_another_call_has_joined_warns_once(parked, action):
+def test_a_write_in_c_beside_another_call_warns_once(parked, action):
     model = model_with(f"self.layer(x);{WRITE_IN_C}")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter(action)
         with parked(model.layer, lambda: model(ONES)):
-            assert elsewhere(model, ONES) is ONES
+            assert model(ONES) is ONES
         assert model(ONES) is ONES
     (warning,) = caught
-    assert "Made.forward() changes its object" in str(warning.message) and "Make one call" in str(warning.message)
+    assert "Made.forward() changes total" in str(warning.message) and "Make one call" in str(warning.message)
 
 
-def test_a_first_call_that_spins_until_another_has_run_does_not_hang(monkeypatch):
-    monkeypatch.setattr(head_starts, "LONGEST", 0.05)
-    began, answered = threading.Event(), threading.Event()
+class Storing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2))
 
-    class Spinning(nn.Module):
-        def forward(self, spins):
-            began.set()
-            while spins and not answered.is_set():
-                pass
-            answered.set()
-            return spins
-
-    model = ftsafe.share(Spinning())
-    first = spawn(lambda: model(True))
-    try:
-        assert began.wait(LIMIT)
-        assert elsewhere(model, False) is False
-    finally:
-        answered.set()
-    assert first.result(LIMIT) is True
+    def forward(self, x):
+        fill(x[0], self.total)
 
 
-def test_a_part_that_was_added_later_is_watched(parked, queued):
-    class Storing(nn.Module):
-        def forward(self, x):
-            self.kept = x
+@pytest.mark.parametrize(
+    ("body", "add"),
+    [
+        ("self.memory.remember(x)", "model.memory = Memory()"),
+        ("self.box.inner.remember(x)", "model.box.inner = Memory()"),
+        ("self.table['new'].remember(x)", "model.table['new'] = Memory()"),
+        ("self.records[3000].remember(x)", "model.records[3000] = Memory()"),
+        ("record = self.records[7]; record.value = x", "model.records[7] = Memory()"),
+        ("self.layers[-1](x[None])", "model.layers.append(Storing())"),
+        ("self.layers[0](x[None])", "model.layers.insert(0, Storing())"),
+        ("fill(x, self.total[:])", "model.double()"),
+        ("self.layers[0].bias.data.add_(1)", "model.layers[0].bias.data = torch.ones(2)"),
+    ],
+)
+def test_a_part_that_was_added_later_is_watched(parked, queued, body, add):
+    model = model_with(f"if x is ONES:; {body};else:; fill(x, x.clone())")
+    model(None), model(torch.ones(2))
+    exec(add, {**globals(), "model": model})
+    with parked(model.layer, lambda: model(None)):
+        writer = queued(lambda: model(ONES))
+    writer.result(LIMIT)
 
-    model = model_with("self.memory.remember(x)")
-    other = model_with("self.layers[-1](x[None])")
-    model(None), other(ONES)
-    model.memory = Memory()
-    other.layers.append(Storing())
-    for each in (model, other):
-        with parked(each.layer, lambda each=each: each(None)):
-            writer = queued(lambda each=each: each(ONES))
-        writer.result(LIMIT)
+
+def test_a_helper_that_has_only_run_outside_calls_is_watched_when_a_call_comes_to_it(parked, queued):
+    def put(table):
+        table["late"] = object()
+
+    model = model_with("x(self.table)")
+    model(None), put({})
+    with parked(model.layer, lambda: model(None)):
+        writer = queued(lambda: model(put))
+    assert writer.result(LIMIT) is put
 
 
-def test_setting_up_once_does_not_take_turns_for_good_but_a_relapse_does_for_long():
+def test_after_a_write_calls_start_alone_until_one_has_ended_without_writing(parked, queued):
     model = model_with("if self.size != len(x):; self.size = len(x)")
-    model(torch.ones(3))
-    assert ftsafe.takes_turns(model) == ["Made stores size in forward()"]
-    model(torch.ones(3))
-    assert ftsafe.takes_turns(model) == []
-    for _ in range(64):
-        model(ONES)
-    assert ftsafe.takes_turns(model)
-    model(ONES)
-    assert ftsafe.takes_turns(model) == []
-    assert turns_of(model) == [{"call": "forward()", "count": 67, "reasons": ["Made stores size in forward()"]}]
+    for size in (3, 2):
+        model(torch.ones(size))
+        assert ftsafe.takes_turns(model) == ["Made stores size in forward()"]
+        with parked(model.layer, lambda: model(None)):
+            second = queued(lambda: model(None))
+        assert second.result(LIMIT) is None and ftsafe.takes_turns(model) == []
+    assert turns_of(model) == [{"call": "forward()", "count": 4, "reasons": ["Made stores size in forward()"]}]
 
 
 def test_calls_that_all_come_to_a_store_go_on_one_at_a_time():
@@ -211,7 +256,10 @@ def test_calls_that_all_come_to_a_store_go_on_one_at_a_time():
     )
     model(None)
     model.done.meet, model.done.inside = threading.Barrier(3), []
-    assert [call.result(LIMIT) for call in [spawn(model, number) for number in range(3)]] == [0, 1, 2]
+    with pytest.warns(ftsafe.FtsafeWarning, match=r"both begun when they came to a write \(Made stores kept") as said:
+        calls = [spawn(contextvars.copy_context().run, model, number) for number in range(3)]
+        assert [call.result(LIMIT) for call in calls] == [0, 1, 2]
+    assert len(said) == 1
     assert model.done.inside == [1, 1, 1]
 
 
@@ -266,16 +314,16 @@ def test_a_write_by_work_that_the_call_handed_off_counts(parked, queued):
 
 
 def test_a_read_only_call_meets_no_barrier_once_its_kind_has_been_seen(monkeypatch):
-    model = model_with("y = {};y[0] = x * 2;y[0] += 1;self.layers[:1];if x.dim() > 1:; self.kept = x")
+    model = model_with("y = {};y[0] = x * 2;z = x * 2;z += 1;self.layers[:1];if x.dim() > 1:; self.kept = x")
     model(ONES), model(ONES)
     met = []
-    monkeypatch.setattr(barriers, "_calls", lambda: met.append(sys._getframe(2).f_code.co_qualname) or [])
+    monkeypatch.setattr(barriers, "_watched_call", lambda: met.append(sys._getframe(2).f_code.co_qualname))
     model(ONES)
     assert met == []
 
 
 def test_without_monitoring_a_possible_store_takes_turns(parked, queued, monkeypatch):
-    monkeypatch.setattr(barriers, "are_available", lambda: False)
+    monkeypatch.setattr(watching, "is_available", lambda: False)
     model = model_with("self.memory.remember(x)")
     model(None), model(None)
     assert ftsafe.takes_turns(model) == ["Memory stores value in remember()"]

@@ -6,8 +6,7 @@ import transformers
 from torch import nn
 
 import ftsafe
-from ftsafe._models.bytecode import uses
-from ftsafe._models.sites import sites_in
+from ftsafe._code.reach import uses
 from ftsafe.stress.models import tiny_llama, tiny_unet
 from ftsafe.stress.scenarios._sharing import diffusion_pipeline, rope_llama, tiny_lora
 
@@ -90,7 +89,7 @@ def module_with(body, base=Base, decorator=""):
         "def inner():; self.kept = x;return inner()",
         "try:; x();finally:; self.kept = None",
         "with torch.no_grad():; self.kept = x",
-        "kept = self.total;kept *= 2",
+        "total = self.kept;total *= 2",
         "torch.mul(x, x, out=self.kept)",
         "for layer, y in zip(self.layers, x):; layer.kept = y",
     ],
@@ -203,7 +202,3 @@ def test_a_loop_inside_an_expression_does_not_hide_its_store():
 
     code = forward.__code__
     assert uses(code, "self").stores == {("seen",), ("layers", "last")}
-    assert [(site.may_alias, site.value) for site in sites_in(code).values()] == [
-        (True, None),
-        (True, ("constant", True)),
-    ]

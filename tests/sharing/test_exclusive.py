@@ -117,11 +117,7 @@ def test_a_call_that_waited_sees_that_the_block_made_its_model_stateful(gated, q
         def forward(self, values):
             self.last = values
             is_alone.append(
-                all(
-                    claim.mode.resolved().writes
-                    for claim in list(models.holders)
-                    if claim.thread == threading.get_ident()
-                )
+                all(claim.mode.writes for claim in list(models.holders) if claim.thread == threading.get_ident())
             )
             return values
 

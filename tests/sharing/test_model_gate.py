@@ -14,7 +14,6 @@ from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
 import ftsafe
-from ftsafe._models import calls
 from ftsafe._torch.eager import TRACES_SHADOWED_ATTRIBUTES
 from ftsafe.stress.models import llama_config, tiny_llama, tiny_unet, token_ids
 from ftsafe.stress.scenarios._sharing import (
@@ -31,7 +30,6 @@ from support import LIMIT, NO_STALLS, elsewhere
 pytestmark = [pytest.mark.every_stack, pytest.mark.usefixtures("gated"), NO_STALLS]
 IDS = token_ids(0)
 CPU = torch.device("cpu")
-WRITING = {"input_ids": IDS, "debug_io": True}
 
 
 def generate(model, **options):
@@ -64,42 +62,6 @@ def test_stateful_models_that_share_only_a_config_run_together(parked):
     other = transformers.LlamaForCausalLM(model.config)
     with parked(model.lm_head, lambda: model(long)):
         assert elsewhere(other, long)
-
-
-@pytest.fixture
-def walks(monkeypatch):
-    """The options of each call that has its access set worked out. The clock stands still."""
-    walked, walk = [], calls.tree_of_call
-    monkeypatch.setattr(calls, "monotonic", lambda: 0)
-    monkeypatch.setattr(calls, "tree_of_call", lambda *call: walked.append(call[1]) or walk(*call))
-    return walked
-
-
-def test_like_calls_that_overlap_share_an_access_set_and_a_writing_one_does_not(parked, queued, walks):
-    model = tiny_llama()
-    model(IDS), model(IDS)
-    with parked(model.lm_head, lambda: model(input_ids=IDS, debug_io=None)):
-        model(input_ids=IDS + 1, debug_io=None)
-        walks.clear()
-        model(input_ids=IDS + 2, debug_io=None)
-        assert walks == []
-        writer = queued(lambda: calls.call_locked(model, "forward", lambda *_, **__: 1, (), WRITING))
-    assert writer.result(LIMIT)
-
-
-@pytest.mark.parametrize("after", ["its lifetime", "an exclusive block"])
-def test_a_shared_access_set_is_dropped_after(after, parked, queued, walks, monkeypatch):
-    model = tiny_llama()
-    with parked(model.lm_head, lambda: generate(model)):
-        generate(model), calls.call_locked(model, "generate", lambda _: 1, (), {})
-        model.generation_config.assistant_early_exit = 1  # which no barrier sees
-        if after == "its lifetime":
-            monkeypatch.setattr(calls, "monotonic", lambda: calls.ACCESS_SET_LIFETIME)
-        else:
-            with ftsafe.exclusive(tiny_llama()):
-                pass
-        writer = queued(lambda: calls.call_locked(model, "generate", lambda _: 1, (), {}))
-    assert writer.result(LIMIT)
 
 
 def test_an_exception_frees_the_model():

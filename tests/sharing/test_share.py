@@ -41,6 +41,7 @@ class Predictor:
 
     def count(self):
         self.seen += 1
+        return self.seen
 
     def recall(self):
         return self.batch
@@ -179,7 +180,7 @@ def test_one_thread_may_interleave_streams_and_calls_as_on_stock():
 
 @pytest.mark.parametrize(
     ("request_", "name"),
-    [(lambda each: each.count(), "seen"), (lambda each: (each.predict(1), each.recall()), "batch")],
+    [(lambda each: each.count(), "seen"), (lambda each: (each.predict(object()), each.recall()), "batch")],
     ids=["updated", "left for another method"],
 )
 def test_state_that_lasts_is_warned_about_once_when_a_second_thread_meets_it(request_, name, recwarn):

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import ftsafe
-from ftsafe._sync.waits import Wait, graph
+from ftsafe._sync.claims import Wait
+from ftsafe._sync.waits import graph
 
 pytestmark = [pytest.mark.every_stack, pytest.mark.timeout(60)]
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 import ftsafe
-from ftsafe._sync import request, waits
+from ftsafe._sync import claims, request
 from ftsafe._sync.lock import Lock
 from ftsafe._sync.modes import Access, Values
 from ftsafe._sync.waits import graph, waiting_for
@@ -55,7 +55,7 @@ class Requests(RuleBasedStateMachine):
         self.locks = [Lock("first"), Lock("second"), Lock("third", nests=True)]
         self.actors = [Actor() for _ in range(4)]
         self.problems, self.records, self.unwinding = [], {}, set()
-        self.warn, waits.warn = waits.warn, lambda _: None
+        self.warn, claims.warn = claims.warn, lambda _: None
 
     def settle(self):
         def is_still():
@@ -184,7 +184,7 @@ class Requests(RuleBasedStateMachine):
                 self.release(free[0], -1, "exit") if free else self.end_join(joined[0])
             assert not any(lock.holders or lock.writers or lock.queue for lock in self.locks)
         finally:
-            waits.warn = self.warn
+            claims.warn = self.warn
             for actor in self.actors:
                 actor.steps.put(None)
 

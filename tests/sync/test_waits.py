@@ -133,7 +133,7 @@ def test_a_cycle_of_explicit_blocks_raises_in_the_request_that_closed_it(length)
 
 
 def test_a_holder_that_was_passed_stays_put_while_its_guest_runs_though_a_second_cycle_is_left(monkeypatch):
-    monkeypatch.setattr(waits, "warn", lambda _: None)
+    monkeypatch.setattr("ftsafe._sync.claims.warn", lambda _: None)
     flags, first, second = Lock("flags", nests=True), Lock("first"), Lock("second")
     all_hold, go_on, log = threading.Barrier(3), threading.Event(), []
 
@@ -181,7 +181,7 @@ def test_nobody_is_let_in_beside_a_request_that_only_tries_a_lock():
 
 @pytest.mark.parametrize("kinds", [[HeldBlock, HeldBlock], [ExplicitBlock, HeldBlock], [HeldBlock, ExplicitBlock]])
 def test_a_cycle_that_stock_does_not_have_goes_on_with_one_warning(kinds, monkeypatch):
-    monkeypatch.setattr("ftsafe._sync.waits.warn", (said := []).append)  # a thread may have filters of its own
+    monkeypatch.setattr("ftsafe._sync.claims.warn", (said := []).append)  # a thread may have filters of its own
     assert crossing(kinds) == [None, None]
     assert len(said) == 1 and f"in the middle of block {kinds.index(HeldBlock)}" in said[0]
 

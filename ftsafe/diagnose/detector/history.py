@@ -17,6 +17,7 @@ from enum import Enum
 from types import CellType, FrameType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, NamedTuple
 
+from ftsafe._code.resolver import UNKNOWN, own_attributes
 from ftsafe._patching.side_table import SideTable
 from ftsafe._process.fork import after_fork
 from ftsafe._sync import request
@@ -26,7 +27,6 @@ from ftsafe.diagnose.detector import clocks
 from ftsafe.diagnose.detector.clocks import Actor, Channel, Place
 from ftsafe.diagnose.detector.origins import is_importing, origin_of, outward, places, places_elsewhere
 
-UNKNOWN: Any = object()
 """A value that equals no other."""
 ANY = ""
 """In place of an attribute's name: a call, which reads whatever `Change.reaches_calls`."""
@@ -268,7 +268,7 @@ def _any_worker_reaches(owner: object, frame: FrameType) -> bool:
         if id(each) in seen or len(seen) > _MOST_SEARCHED or issubclass(type(each), threading.local):
             continue
         seen.add(id(each))
-        inside = attributes_of(each)
+        inside = own_attributes(each)
         if issubclass(type(each), ModuleType | type):
             pending += map(inside.get, names)
         elif type(each) is FunctionType:
@@ -277,14 +277,6 @@ def _any_worker_reaches(owner: object, frame: FrameType) -> bool:
             tables = [inside, *(inside.get(name) for name in (watched.CHILDREN, "_state"))]
             pending += [value for table in tables if isinstance(table, dict) for value in list(table.values())]
     return False
-
-
-def attributes_of(owner: object) -> Any:
-    """`vars`, which runs none of the owner's code and is empty where there are none."""
-    try:
-        return vars(owner) if issubclass(type(owner), type) else object.__getattribute__(owner, "__dict__")
-    except AttributeError:
-        return {}
 
 
 def _found(conflict: Conflict) -> None:

@@ -28,9 +28,9 @@ def _plan(frame: FrameType, origin: Origin, plan: Plan) -> None:
     for site in sites_in(code):
         if site.action == "load":
             handler = reader_at(site, frame) if is_users else None
-        elif site.action == "in place" or site.name == (("constant", "data"),):
-            handler = writer_at(site) if site.owner and (is_users or merges) else None
+        elif site.action == "in place" or site.name.text == "data":
+            handler = writer_at(site) if site.variable and (is_users or merges) else None
         else:
-            handler = swapper_at(site) if site.owner or (site.action == "store global" and not is_users) else None
+            handler = swapper_at(site) if site.variable or (site.action == "store global" and not is_users) else None
         if handler is not None:
             plan.sites[site.offset] = handler

@@ -13,15 +13,16 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any, Literal
 from weakref import ref
 
+from ftsafe._code.resolver import UNKNOWN, attribute_of, own_attributes, value_of
 from ftsafe._patching.patch import Patch, names_in
 from ftsafe._patching.side_table import SideTable
 from ftsafe._sync.object_locks import objects as object_lock
 from ftsafe._torch import watched
 from ftsafe.diagnose.detector import history, remedies
 from ftsafe.diagnose.detector.events import Plan, add_start, at_return, at_start, planner, plans
-from ftsafe.diagnose.detector.history import ANY, UNKNOWN, Change, attributes_of
+from ftsafe.diagnose.detector.history import ANY, Change
 from ftsafe.diagnose.detector.origins import Origin, Route, is_library_class, origin_of, outward
-from ftsafe.diagnose.detector.sites import Site, attribute, resolve, sites_in
+from ftsafe.diagnose.detector.sites import Site, sites_in
 
 Kind = Literal["module", "config", "generation config", "tokenizer", "processor", "pipeline", "scheduler", ""]
 
@@ -94,7 +95,7 @@ def _called_users(frame: FrameType) -> None:
 
 
 def _read_by(owner: Any, entry: str) -> Iterator[tuple[object, str]]:
-    kind, inside = kind_of(owner), attributes_of(owner)
+    kind, inside = kind_of(owner), own_attributes(owner)
     if kind == "tokenizer" and entry in _DECODERS:
         yield from ((owner, name) for name in _READ_BY_DECODERS)
         return
@@ -105,7 +106,7 @@ def _read_by(owner: Any, entry: str) -> Iterator[tuple[object, str]]:
         is_compiled = type(owner).__name__ == watched.COMPILED_MODULE
         layers = [owner]
         for layer in layers:
-            children = list(attributes_of(layer).get(watched.CHILDREN, {}).values())
+            children = list(own_attributes(layer).get(watched.CHILDREN, {}).values())
             layers += [child for child in children if child is not None and (is_compiled or _is_container(child))]
         yield from ((layer, ANY) for layer in layers[1:])
     parts = ("config", "scheduler", *("generation_config",) * (entry == "generate" or kind == "pipeline"))
@@ -119,15 +120,15 @@ def _is_container(layer: object) -> bool:
 def reader_at(site: Site, frame: FrameType) -> Callable[[FrameType], bool] | None:
     """Return the handler for an attribute that a method of one of the user's models, tokenizers or the like reads."""
     code = frame.f_code
-    if code.co_argcount and site.owner[:1] == (("local", code.co_varnames[0]),) and kind_of(_self_in(frame)):
+    if code.co_argcount and (start := site.variable) and start.name == code.co_varnames[0] and kind_of(_self_in(frame)):
         return None if code.co_name == "__init__" else partial(_reading, site)
     return None
 
 
 def _reading(site: Site, frame: FrameType) -> bool:
-    owner, name = resolve(frame, site.owner), site.name[0][1]
+    owner, name = value_of(site.owner, frame), site.name.text
     if kind_of(owner) and history.is_new_read(owner, f".{name}") and _is_in_a_call(frame):
-        layers = attribute(owner, name)
+        layers = attribute_of(owner, name)
         history.read(frame, [(owner, name), *[(layers, ANY)] * _is_container(layers)])
     return True
 
@@ -156,11 +157,11 @@ def _storing(frame: FrameType) -> None:
     name, *value = (values[variable] for variable in code.co_varnames[1 : code.co_argcount])
     if not isinstance(name, str) or caller is None:
         return
-    if not attributes_of(owner) or (caller.f_code.co_name == "__init__" and history.state.records.get(owner) is None):
+    if not own_attributes(owner) or (caller.f_code.co_name == "__init__" and history.state.records.get(owner) is None):
         history.born(owner)
     elif not _is_inside_store(caller, owner):
         new = value[0] if value else UNKNOWN
-        if (old := attribute(owner, name)) is UNKNOWN and is_library_class(type(owner)):
+        if (old := attribute_of(owner, name)) is UNKNOWN and is_library_class(type(owner)):
             with suppress(Exception):  # a property, or a name that a config or tokenizer maps to another
                 old = getattr(owner, name)
         changed(frame, owner, name, new, old)
@@ -177,7 +178,7 @@ def _registering(frame: FrameType) -> None:
         return
     name, value = (frame.f_locals[variable] for variable in frame.f_code.co_varnames[1:3])
     if isinstance(name, str) and frame.f_back is not None and not _is_inside_store(frame.f_back, owner):
-        changed(frame, owner, name, value, attribute(owner, name))
+        changed(frame, owner, name, value, attribute_of(owner, name))
 
 
 @at_start("transformers.tokenization_utils_base", "PreTrainedTokenizerBase.add_tokens", "SpecialTokensMixin.add_tokens")
@@ -269,7 +270,7 @@ def _storer(frame: FrameType) -> FrameType:
 
 def _reads_first(frame: FrameType, name: str) -> bool:
     loads = (site for site in sites_in(frame.f_code) if site.action == "load" and site.offset < frame.f_lasti)
-    return any(site.name[0][1] in (name, f"{name}_id") for site in loads)
+    return any(site.name.text in (name, f"{name}_id") for site in loads)
 
 
 def _is_gated_by_shims(frame: FrameType) -> bool:
@@ -295,7 +296,7 @@ def _is_kept_apart(kind: Kind, frame: FrameType) -> bool:
 
 def _reaches_calls(owner: object, name: str) -> bool:
     """False for what a program keeps on an object for itself, such as a count of requests."""
-    if _MADE_UP.fullmatch(name) or any(name in table for table in watched.tables_in(attributes_of(owner))):
+    if _MADE_UP.fullmatch(name) or any(name in table for table in watched.tables_in(own_attributes(owner))):
         return True
     if (known := _mentions.get(type(owner))) is None:
         known = _mentions.setdefault(type(owner), set(_mentioned_by(type(owner))))

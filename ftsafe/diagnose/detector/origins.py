@@ -7,13 +7,14 @@ from functools import lru_cache
 from types import FrameType
 from typing import Literal
 
+from ftsafe._libraries import LIBRARIES
 from ftsafe.diagnose.audit.ledger import explanation_of
 from ftsafe.diagnose.detector.clocks import Place
 
 Origin = Literal["user", "library", "ftsafe", "other"]
 """A library is one that ftsafe makes safe. Other code is Python's own, and any other installed package's."""
 
-LIBRARIES = ("torch", "transformers", "accelerate", "peft", "diffusers", "sentence_transformers")
+
 _INSTALLED = {"site-packages", "dist-packages"}
 _PYTHONS_OWN = os.path.dirname(os.__file__) + os.sep
 _MOST_PLACES = 12

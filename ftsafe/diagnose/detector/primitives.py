@@ -17,11 +17,12 @@ from types import FrameType, FunctionType
 from typing import Any
 from weakref import WeakValueDictionary
 
+from ftsafe._libraries import LIBRARIES
 from ftsafe._patching.patch import Function, Patch
 from ftsafe._patching.side_table import SideTable
 from ftsafe.diagnose.detector.clocks import Channel
 from ftsafe.diagnose.detector.events import at_return, at_start
-from ftsafe.diagnose.detector.origins import LIBRARIES, module_of, origin_of
+from ftsafe.diagnose.detector.origins import module_of, origin_of
 
 _PlainRLock, _PlainQueue = _thread.RLock, queue.SimpleQueue
 _BUILDERS = ("threading", "queue", __name__)

@@ -10,13 +10,15 @@ from functools import partial
 from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+from ftsafe._code.resolver import UNKNOWN, attribute_of, own_attributes, value_of
+from ftsafe._libraries import LIBRARIES
 from ftsafe._torch import watched
 from ftsafe.diagnose.detector import history, remedies
 from ftsafe.diagnose.detector.events import Handler, Plan, add_start, at_start, planner
-from ftsafe.diagnose.detector.history import UNKNOWN, Change
+from ftsafe.diagnose.detector.history import Change
 from ftsafe.diagnose.detector.objects import SETTINGS
-from ftsafe.diagnose.detector.origins import LIBRARIES, Origin, Route, module_of
-from ftsafe.diagnose.detector.sites import Site, attribute, calls_that_may_name, resolve
+from ftsafe.diagnose.detector.origins import Origin, Route, module_of
+from ftsafe.diagnose.detector.sites import Site, calls_that_may_name
 
 _ENVIRONMENT = ModuleType("the environment")
 _FACTORIES = {"empty", "zeros", "ones", "rand", "randn", "eye", "linspace"}
@@ -111,20 +113,20 @@ def swapper_at(site: Site) -> Handler:
 
 
 def _swapping(site: Site, frame: FrameType) -> bool:
-    owner: Any = sys.modules.get(module_of(frame)) if site.action == "store global" else resolve(frame, site.owner)
-    name, new = resolve(frame, site.name), resolve(frame, site.value)
+    owner: Any = sys.modules.get(module_of(frame)) if site.action == "store global" else value_of(site.owner, frame)
+    name, new = value_of(site.name, frame), value_of(site.value, frame)
     if type(name) is not str or type(owner).__module__ == watched.CONFIG_CLASSES:
         return False
     if str(type(owner).__module__).startswith("torch.backends"):
         return _storing_a_setting(frame, owner, name, new)
     if issubclass(type(owner), ModuleType):
-        home = label = history.attributes_of(owner).get("__name__", "")
+        home = label = own_attributes(owner).get("__name__", "")
     elif issubclass(type(owner), type):
         home, label = str(owner.__module__), owner.__qualname__
     else:
         return False
     if home.partition(".")[0] in LIBRARIES:
-        old = attribute(owner, name)
+        old = attribute_of(owner, name)
         # Every model's code uses these, and most are C, whose calls send no event.
         holder, key = (SETTINGS, f"{label}.{name}") if label == "torch.nn.functional" else (owner, name)
         change = Change("global", f"{label}.{name}", "", remedies.SWAP)
@@ -141,7 +143,7 @@ def _using(owner: object, name: str, frame: FrameType) -> None:
 
 
 def _storing_a_setting(frame: FrameType, owner: object, name: str, new: object) -> bool:
-    label = f"{history.attributes_of(owner).get('__name__', 'torch.backends')}.{name}"
+    label = f"{own_attributes(owner).get('__name__', 'torch.backends')}.{name}"
     if all(label != known for known, _ in watched.SETTERS.values()):  # those are seen as their setter is called
         try:
             old = getattr(owner, name)

@@ -5,13 +5,13 @@ from types import FrameType, MethodDescriptorType
 from typing import Any
 from weakref import ref
 
+from ftsafe._code.resolver import UNKNOWN, attribute_of, own_attributes
 from ftsafe._patching.side_table import SideTable
 from ftsafe._torch import watched
 from ftsafe.diagnose.detector.events import Handler, Plan, at_return, at_start, planner
-from ftsafe.diagnose.detector.history import UNKNOWN, attributes_of
 from ftsafe.diagnose.detector.objects import changed, kind_of
 from ftsafe.diagnose.detector.origins import Origin, module_of
-from ftsafe.diagnose.detector.sites import Site, attribute, resolve
+from ftsafe.diagnose.detector.sites import Site, memory_behind
 
 _KEEP_THE_VALUES = {"requires_grad_", "detach_", "share_memory_"}
 _FIRST_SWEEP = 4096
@@ -48,7 +48,7 @@ def _holders_of(tensor: Any) -> list[tuple[object, str]]:
     found = []
     for (_, name), holder in _Holders.by_storage.get(memory[0], {}).copy().items():
         if (module := holder()) is not None:
-            held = watched.memory_of(watched.weights_in(attributes_of(module)).get(name))
+            held = watched.memory_of(watched.weights_in(own_attributes(module)).get(name))
             if held and held[0] == memory[0] and held[1] < memory[2] and memory[1] < held[2]:
                 found.append((module, name))
     return found
@@ -58,13 +58,13 @@ def _holders_of(tensor: Any) -> list[tuple[object, str]]:
 @at_return(watched.MODULES, watched.CONVERT, watched.LOAD_OWN_WEIGHTS)
 def _has_new_weights(frame: FrameType, result: object) -> None:
     module = frame.f_locals["self"]
-    _list(module, watched.weights_in(attributes_of(module)))
+    _list(module, watched.weights_in(own_attributes(module)))
 
 
 @at_start(watched.MODULES, watched.LOAD_OWN_WEIGHTS)
 def _loading(frame: FrameType) -> None:
     module, given, prefix = (frame.f_locals[name] for name in ("self", "state_dict", "prefix"))
-    for name in watched.weights_in(attributes_of(module)):
+    for name in watched.weights_in(own_attributes(module)):
         if isinstance(given, dict) and dict.__contains__(given, prefix + name):
             changed(frame, module, name, is_weight=True)
 
@@ -75,7 +75,7 @@ def _replacing(frame: FrameType) -> None:
     """These go straight to a module's tables, for `functional_call` and for offloading."""
     module, path = (frame.f_locals[variable] for variable in frame.f_code.co_varnames[:2])
     *layers, name = path.split(".")
-    if kind_of(module := reduce(attribute, layers, module)):
+    if kind_of(module := reduce(attribute_of, layers, module)):
         changed(frame, module, name, is_weight=True)
 
 
@@ -100,7 +100,7 @@ def _calling(frame: FrameType, function: Any, first: object) -> bool:
 
 
 def _stepping(frame: FrameType) -> None:
-    for group in attributes_of(frame.f_locals["self"]).get("param_groups", ()):
+    for group in own_attributes(frame.f_locals["self"]).get("param_groups", ()):
         for parameter in group["params"]:
             if parameter.requires_grad:
                 _changing(frame, parameter)
@@ -117,10 +117,10 @@ def writer_at(site: Site) -> Handler:
 
 
 def _writing(site: Site, frame: FrameType) -> bool:
-    if not watched.is_tensor(tensor := resolve(frame, site.owner)):
+    if not watched.is_tensor(tensor := memory_behind(frame, site.owner)):
         return tensor is UNKNOWN or tensor is None
     _changing(frame, tensor)
-    if watched.is_tensor(new := resolve(frame, site.value)):
+    if watched.is_tensor(new := memory_behind(frame, site.value)):
         for module, name in _holders_of(tensor):
             _list(module, {name: new})
     return True
@@ -141,5 +141,5 @@ def _converted(frame: FrameType, result: object) -> None:
 
 
 def _layout(module: object) -> dict[str, object]:
-    weights = watched.weights_in(attributes_of(module))
+    weights = watched.weights_in(own_attributes(module))
     return {name: watched.layout_of(tensor) for name, tensor in weights.items()}

@@ -9,8 +9,8 @@ from time import monotonic
 from types import FrameType
 
 from ftsafe._errors import warn_and_go_on
-from ftsafe._sync import stalls
-from ftsafe._sync.waits import describe, graph, places
+from ftsafe._sync.stacks import describe, places, stack_of
+from ftsafe._sync.waits import awaited_by, graph
 from ftsafe.diagnose.live.stats import living_locks, thread_name
 
 _UNFIT = ("SIGKILL", "SIGSTOP", "SIGINT", "SIGTERM", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGCHLD")
@@ -53,14 +53,14 @@ def wait_for_graph() -> str:
                 story = f"{claim.what} {_on(claim.thread)} has waited {now - wait.began:.1f} s for {claim.lock.name}"
                 story += f", held by {holders}"
             else:
-                works = ", ".join(_on(thread) if thread else "that has not started" for thread in wait.awaited())
+                works = ", ".join(_on(thread) if thread else "that has not started" for thread in awaited_by(wait))
                 story = f"The code {_on(wait.thread)} has waited {now - wait.began:.1f} s for work {works}"
             stories.append((story, wait.stack or places(wait.frame)))
     waiting = len(stories)
     for lock in living_locks():
         for claim, since in lock.holders.copy().items():
             story = f"{claim.what} {_on(claim.thread)} has held {lock.name} for {now - (since or now):.1f} s"
-            stories.append((story, stalls.stack_of(claim.thread)))
+            stories.append((story, stack_of(claim.thread)))
     head = f"ftsafe in process {os.getpid()}: {waiting} waiting, {len(stories) - waiting} holding"
     return "\n".join([head, *(describe(story, stack) if stack else f"{story}." for story, stack in stories), ""])
 

@@ -11,11 +11,10 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from ftsafe._models.blocks import alone_in
-from ftsafe._models.calls import call_locked
 from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._patching.patch import Function, Patch, expect
 from ftsafe._torch.eager import stays_eager
+from ftsafe.shims._sharing import alone_in, call_locked
 
 
 def apply(module: ModuleType, patch: Patch) -> None:

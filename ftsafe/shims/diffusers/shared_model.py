@@ -2,8 +2,8 @@
 
 from types import ModuleType
 
-from ftsafe._models.interceptors import gate_models
 from ftsafe._patching.patch import Patch
+from ftsafe.shims._sharing import gate_models
 
 
 def apply(module: ModuleType, patch: Patch) -> None:

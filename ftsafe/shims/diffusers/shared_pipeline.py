@@ -5,8 +5,8 @@ Pipelines that have their own schedulers still run together over the same models
 
 from types import ModuleType
 
-from ftsafe._models.interceptors import gate_methods
 from ftsafe._patching.patch import Patch
+from ftsafe.shims._sharing import gate_methods
 
 
 def apply(module: ModuleType, patch: Patch) -> None:

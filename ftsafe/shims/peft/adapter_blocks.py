@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from ftsafe._models.blocks import alone_in
 from ftsafe._overrides.settings import in_order
 from ftsafe._patching.patch import Function, Patch
+from ftsafe.shims._sharing import alone_in
 
 
 def apply(module: ModuleType, patch: Patch) -> None:

@@ -5,8 +5,8 @@
 
 from types import ModuleType
 
-from ftsafe._models.interceptors import gate_models
 from ftsafe._patching.patch import Patch
+from ftsafe.shims._sharing import gate_models
 
 _CLASSES = {"peft.peft_model": "PeftModel", "peft.mixed_model": "PeftMixedModel"}
 

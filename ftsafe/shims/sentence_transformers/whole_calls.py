@@ -2,9 +2,8 @@
 
 from types import ModuleType
 
-from ftsafe._models.blocks import call_one_version
-from ftsafe._models.interceptors import gate_methods
 from ftsafe._patching.patch import Patch, expect
+from ftsafe.shims._sharing import call_one_version, gate_methods
 
 
 def apply(module: ModuleType, patch: Patch) -> None:

@@ -11,12 +11,13 @@ from types import ModuleType
 from typing import Any
 
 from ftsafe._errors import NotNeeded
-from ftsafe._models.blocks import alone_in
-from ftsafe._models.state import is_config, walk
+from ftsafe._models import facts
+from ftsafe._models.parts import Parts
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._patching.patch import Function, Patch, expect
 from ftsafe._patching.side_table import SideTable
 from ftsafe._sync.request import lookup
+from ftsafe.shims._sharing import alone_in
 
 _ATTENTION, _STORED, _TO_RESTORE = "_attn_implementation", "_attn_implementation_internal", "_original_attn_impl"
 _SWITCHES = ("switch_to_cb_friendly_attn", "switch_to_paged_attn")
@@ -43,7 +44,10 @@ def _switching_for_itself(switch: Function, prepare: Callable[[], None]) -> Func
         own = _switched[manager]
         with alone_in(model, what="a continuous-batching manager's switch of attention"):
             own.clear()
-            before = [(each, vars(each).get(_STORED)) for each, _ in walk(model) if is_config(each)]
+            configs = (
+                each for each in Parts(None, lambda: model).living() if facts.has_base(type(each), facts.configs)
+            )
+            before = [(each, vars(each).get(_STORED)) for each in configs]
             try:
                 switch(manager, model, *args, **kwargs)
             finally:

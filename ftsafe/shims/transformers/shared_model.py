@@ -9,10 +9,10 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from ftsafe._models.interceptors import gate_models
-from ftsafe._models.per_call import keep_per_call, own_values
+from ftsafe._models.per_call import own_values
 from ftsafe._patching.patch import Patch
 from ftsafe._torch.eager import TRACES_SHADOWED_ATTRIBUTES, stays_eager
+from ftsafe.shims._sharing import gate_models
 
 _OFFSETS = "rope_deltas"
 
@@ -20,7 +20,7 @@ _OFFSETS = "rope_deltas"
 def apply(module: ModuleType, patch: Patch) -> None:
     gate_models(patch, module.PreTrainedModel)
     if TRACES_SHADOWED_ATTRIBUTES:  # if not, such models take turns
-        keep_per_call(patch, module.PreTrainedModel, _OFFSETS, property(_get_offsets, _set_offsets, _delete_offsets))
+        patch.set(module.PreTrainedModel, _OFFSETS, property(_get_offsets, _set_offsets, _delete_offsets))
 
 
 # Plain functions, since dynamo cannot guard on the closure of a property's setter.

@@ -9,6 +9,6 @@ from ftsafe._patching.patch import Patch
 def apply(module: ModuleType, patch: Patch) -> None:
     if not module.is_torch_available():
         raise NotNeeded("torch is not installed")
-    from ftsafe._models.interceptors import gate_methods
+    from ftsafe.shims._sharing import gate_methods
 
     gate_methods(patch, module.Pipeline, "__call__")

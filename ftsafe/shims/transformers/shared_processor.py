@@ -3,7 +3,7 @@
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ftsafe._models.stores import reach
+from ftsafe._code.reach import reach
 from ftsafe._overrides.propagation import InheritedBlock
 from ftsafe._patching.patch import Function, Patch
 from ftsafe._patching.subclasses import wrap_in_subclasses

@@ -12,8 +12,7 @@ from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from ftsafe._models.bytecode import uses
-from ftsafe._models.stores import Store, reach
+from ftsafe._code.reach import Store, reach, uses
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._patching.patch import Function, Patch, names_in
@@ -105,7 +104,8 @@ def _only_delegates(kind: type, method: FunctionType) -> bool:
     found = uses(code, code.co_varnames[0])
     members = {name for base in kind.__mro__ for name, value in vars(base).items() if hasattr(value, "__get__")}
     others = {path[0] for path in found.loads} & (members | _STEPS | {"*"})
-    return not (found.stores or found.passed_to or others or found.inherited - {"__call__"})
+    is_passed_on = any(not path for _, _, path in found.passed_to)
+    return not (found.stores or is_passed_on or others or found.inherited - {"__call__"})
 
 
 def _with_own_options(name: str, method: FunctionType, base: type, leases: Leases) -> Function:
@@ -152,13 +152,17 @@ def _with_own_options(name: str, method: FunctionType, base: type, leases: Lease
         switches = may_switch or (value is not None and value is not False)
         claim = Call(lease, entry.target_mode if switches else entry.mode, entry.what, outer, is_upstreams=is_upstreams)
         try:
-            claim = _enter(claim, tokenizer, backend, entry)
-            result = method(*args, **kwargs)
-            if entry.has_language and outer is None and name not in SETTERS:
-                check_choices(tokenizer)
-            return result
-        finally:
-            claim.release()
+            try:
+                claim = _enter(claim, tokenizer, backend, entry)
+                result = method(*args, **kwargs)
+                if entry.has_language and outer is None and name not in SETTERS:
+                    check_choices(tokenizer)
+                return result
+            finally:
+                claim.release()
+        except BaseException as error:  # an interruption may have cut that short
+            claim.abandon(error)
+            raise
 
     return call
 
@@ -175,8 +179,8 @@ def _enter(claim: Call, tokenizer: Any, backend: Any, entry: _Entry) -> Call:
             claim.acquire()
             if isinstance(lease.user.get(None), Call):  # the lock has let it in beside a holder that waits for it
                 break
-    except BaseException:
-        claim.release()
+    except BaseException as error:
+        claim.abandon(error)
         raise
     return claim
 

@@ -1,0 +1,15 @@
+"""The libraries whose models ftsafe is tested on."""
+
+import sys
+
+LIBRARIES = ("torch", "accelerate", "transformers", "peft", "diffusers", "sentence_transformers")
+
+
+def is_from_a_library(module_name: object) -> bool:
+    return str(module_name).partition(".")[0] in LIBRARIES
+
+
+def is_third_party(module_name: object) -> bool:
+    """Say whether a module is the program's own, or from a package that ftsafe knows nothing about."""
+    package = str(module_name).partition(".")[0]
+    return package not in LIBRARIES and package != "numpy" and package not in sys.stdlib_module_names

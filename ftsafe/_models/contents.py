@@ -1,0 +1,129 @@
+"""Which objects can be parts of a shared object, and what each one holds. Nothing here runs the program's own code."""
+
+import io
+import logging
+import queue
+import threading
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Executor, Future
+from contextvars import ContextVar
+from enum import Enum, IntEnum, auto
+from functools import partial
+from itertools import islice
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
+from typing import Any
+from weakref import ReferenceType
+
+import torch
+from torch.nn import Module
+
+from ftsafe._code.resolver import is_array, own_attributes, slot_value
+from ftsafe._models import facts
+from ftsafe._patching.side_table import SideTable
+from ftsafe._process.interrupts import pass_on_interruption
+from ftsafe._torch.tensors import memory_of
+
+ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+MADE_FOR_THREADS = (
+    *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore, threading.Event),
+    *(threading.Barrier, threading.Thread, threading.local, queue.Queue, queue.SimpleQueue, logging.Logger, io.IOBase),
+    *(type, ModuleType, torch.Stream, Executor, Future, ContextVar),
+)
+_NOT_PARTS = (*MADE_FOR_THREADS, *ATOMS, ReferenceType, Enum, range, slice, property, classmethod, staticmethod)
+_THREAD_SAFE_PACKAGES = ("logging", "multiprocessing", "asyncio", "socket", "tqdm")
+
+
+class Sort(IntEnum):
+    NOT_A_PART = 0
+    FUNCTION = auto()
+    """It is no part, but its code may run, and what it is bound to is a part."""
+    MODULE = auto()
+    HELPER = auto()
+    CONTAINER = auto()
+    MEMORY = auto()
+    """A tensor, an array or a view of one."""
+
+
+_sorts = SideTable(lambda: Sort.NOT_A_PART)
+
+
+def sort_of(kind: type) -> Sort:
+    if (sort := _sorts.get(kind)) is None:
+        sort = _sorts.setdefault(kind, _sort_of(kind))
+    return sort
+
+
+def _sort_of(kind: type) -> Sort:
+    if issubclass(kind, Module):
+        return Sort.MODULE
+    if issubclass(kind, (torch.Tensor, memoryview)) or any(base.__name__ == "ndarray" for base in kind.__mro__):
+        return Sort.MEMORY
+    if issubclass(kind, (FunctionType, BuiltinFunctionType, MethodType, partial)):
+        return Sort.FUNCTION
+    is_thread_safe = any(str(base.__module__).partition(".")[0] in _THREAD_SAFE_PACKAGES for base in kind.__mro__)
+    if kind is object or issubclass(kind, _NOT_PARTS) or is_thread_safe or facts.has_base(kind, facts.not_parts):
+        return Sort.NOT_A_PART
+    return Sort.CONTAINER if issubclass(kind, _CONTAINERS) else Sort.HELPER
+
+
+def can_be_a_part(value: object) -> bool:
+    return sort_of(type(value)) > Sort.FUNCTION
+
+
+def is_data(value: object) -> bool:
+    """Data goes by the name of the attribute that holds it."""
+    return sort_of(type(value)) >= Sort.CONTAINER
+
+
+def key_of(value: Any) -> int:
+    """Return an object's id. Views of one tensor or array have the same."""
+    if sort_of(type(value)) is not Sort.MEMORY:
+        return id(value)
+    while (base := value.obj if type(value) is memoryview else value.base if is_array(value) else None) is not None:
+        value = base
+    return memory_of(value) if issubclass(type(value), torch.Tensor) else id(value)
+
+
+def length_of(container: Any) -> int:
+    base: Any = next(base for base in _CONTAINERS if issubclass(type(container), base))
+    return int(base.__len__(container))
+
+
+def items_of(container: Any, last: int | None = None) -> list[Any]:
+    """Return a container's items or, if it keeps them in order, perhaps only the `last` that were added."""
+    base: Any = next(base for base in _CONTAINERS if issubclass(type(container), base))
+    while True:
+        items = dict.values(container) if base is dict else container
+        try:
+            if last is None or base in (set, frozenset):
+                return list(items if base is dict else base.__iter__(items))
+            return list(
+                items[-last:]
+                if base is tuple
+                else islice(reversed(items) if base is dict else base.__reversed__(items), last)
+            )
+        except RuntimeError as error:  # another thread has changed it
+            pass_on_interruption(error)
+            last = None
+
+
+def attributes_in(holder: Any) -> Iterable[tuple[str, Any]]:
+    """Return the attributes of an object that is not a module, or what a function is bound to."""
+    kind = type(holder)
+    if kind in _CONTAINERS or kind is FunctionType:
+        return ()
+    if kind in (MethodType, BuiltinFunctionType):
+        return [("__self__", holder.__self__), *[("__func__", holder.__func__) for _ in range(kind is MethodType)]]
+    state = own_attributes(holder)
+    if issubclass(kind, type):
+        return [
+            item for item in state.copy().items() if not item[0].startswith(("__", "_abc_")) and can_be_a_part(item[1])
+        ]
+    found = [item for item in dict.copy(state).items() if type(item[1]) not in ATOMS and type(item[0]) is str]
+    for base in kind.__mro__:
+        if base is partial or "__slots__" in vars(base):
+            slots = [item for item in vars(base).copy().items() if type(item[1]) is MemberDescriptorType]
+            found += [(name, slot_value(holder, slot)) for name, slot in slots if not name.startswith("__")]
+    return found
