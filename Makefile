@@ -1,7 +1,7 @@
 # Each target sets up what it needs. STACK=current|py313t|gil|py315 picks the Python and the libraries.
 STACK ?= current
 ARGS ?=
-BENCHMARKS = startup overhead scaling contention service loading sharing locks scopes pool checkpoint garbage explorer detector
+BENCHMARKS = startup overhead scaling contention service loading sharing models locks scopes pool checkpoint garbage explorer detector
 
 # Importing triton turns the GIL back on unless PYTHON_GIL=0, which a build with the GIL refuses.
 SET_UP = python=$$(python3 tools/stack.py "$(STACK)") && \

@@ -49,7 +49,7 @@ _COMPUTES = ("BUILD_", "UNARY_", "COMPARE_OP", "IS_OP", "CONTAINS_OP", "TO_BOOL"
 _MAKERS = {"list", "dict", "set", "tuple", "sorted", "len", "int", "float", "str", "bool", "range"}
 _LISTINGS = {"zip", "enumerate", "reversed", "iter", "next", "vars"}
 _VIEWS = {"get", "setdefault", "values", "items", "view", "view_as", "narrow", "select", "reshape", "flatten", "detach"}
-_VIEWS |= {"squeeze", "unsqueeze", "transpose", "permute", "t", "chunk", "split", "to", "contiguous", "numpy", "ravel"}
+_VIEWS |= {"squeeze", "unsqueeze", "transpose", "permute", "t", "chunk", "to", "contiguous", "numpy", "ravel"}
 _VIEWS |= {f"{named}{kind}" for named in ("", "named_") for kind in ("modules", "children", "parameters", "buffers")}
 
 
@@ -204,7 +204,11 @@ class _Pass:
             pushed = [self._add(Action.LOAD, step, Expression(Form.GLOBAL, value)).target, _NULL][:effect]
             stack += pushed if sys.version_info >= (3, 13) else pushed[::-1]
         elif name in ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"):
-            stack.append(NEW if isinstance(value, CodeType) else constant(value))
+            stack.append(
+                Expression(Form.COMPUTED, value.co_name, is_fresh=True)
+                if isinstance(value, CodeType)
+                else constant(value)
+            )
         elif name == "PUSH_NULL":
             stack.append(_NULL)
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
@@ -284,6 +288,8 @@ class _Pass:
             items = stack[-1] if name == "FOR_ITER" else self._pop(1)[0]
             paths = paths_of(items, *(items.operands if items.form is Form.DISPLAY else ()))
             stack += [Expression(Form.UNKNOWN, paths=paths, loads=items.loads)] * (1 if name == "FOR_ITER" else value)
+        elif name in ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"):
+            stack += self._pop(1 - effect)[-1:]
         elif name == "COPY":
             stack.append(stack[-value])
         elif name == "SWAP":
@@ -359,7 +365,9 @@ class _Pass:
         site.arguments, site.keywords = tuple(arguments), keywords
         name, operands = callee.last_name, (callee, *arguments, *keywords.values())
         result = Expression(Form.CALL, None, operands, loads=loads_of(*operands))
-        if callee.form is Form.GLOBAL:
+        if callee.form is Form.COMPUTED:
+            result.is_fresh = callee.name in ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
+        elif callee.form is Form.GLOBAL:
             result.is_fresh = name in _MAKERS
             if name == "getattr" and len(arguments) > 1:
                 result.paths = extended(arguments[0].paths, arguments[1].text or "*")

@@ -28,8 +28,8 @@ from ftsafe._process.monitoring import DISABLE, frame_of
 from ftsafe._sync.request import blocks
 from ftsafe._torch.eager import never_compiled
 
-_EVENT_SECONDS, _LONGEST_JUDGEMENT = 3e-7, 1e-5
-"""What an event costs before any work is done for it, and beyond what it was a wait or a walk and no steady cost."""
+_EVENT_SECONDS, _QUICK_SECONDS, _LONGEST_JUDGEMENT = 3e-7, 1e-6, 1e-5
+"""About what an event costs, and one with a look at its operand. A longer one was a wait or a walk, and is not steady."""
 _STORES_BY_KEY = ("setattr", "__setattr__", "setitem", "__setitem__")
 _METHODS = (FunctionType, MethodType, BuiltinFunctionType, MethodDescriptorType)
 _get_blocks = blocks.get
@@ -44,7 +44,11 @@ def _watched_call() -> Call | None:
 
 
 def _charge(call: Call, began: float) -> None:
-    call.overhead += _EVENT_SECONDS + min(perf_counter() - began, _LONGEST_JUDGEMENT)
+    _charge_for(call, _EVENT_SECONDS + min(perf_counter() - began, _LONGEST_JUDGEMENT))
+
+
+def _charge_for(call: Call, seconds: float) -> None:
+    call.overhead += seconds
     if call.overhead > call.budget:
         call.go_unwatched()
 
@@ -126,6 +130,13 @@ def _on_instruction(code: CodeType, offset: int) -> object:
     if (call := _watched_call()) is None:
         count_idle_event(known, depends_on_barriers)
     elif site is not None:
+        if (
+            call.has_looked
+            and (name := known.variables.get(offset))
+            and call.parts.lacks(frame_of(code).f_locals.get(name))
+        ):
+            _charge_for(call, _QUICK_SECONDS)
+            return None
         began = perf_counter()
         _before_instruction(call, site, frame_of(code))
         _charge(call, began)
@@ -175,8 +186,11 @@ def _on_call(code: CodeType, offset: int, callee: Any, first: Any) -> object:
         if id(kind) in call.parts.classes and id(callee) in call.parts.modules:
             return None  # a layer, which is watched already
         if type(function) is FunctionType and (inner := codes.get(id(function.__code__))) and inner.is_watched:
-            call.overhead += _EVENT_SECONDS
-            return None if call.overhead < call.budget else call.go_unwatched()
+            _charge_for(call, _EVENT_SECONDS)
+            return None
+        if callee is known.mutators.get(offset) and call.has_looked and call.parts.lacks(first):
+            _charge_for(call, _QUICK_SECONDS)
+            return None
     began, is_seen = perf_counter(), False
     if call is not None or watching.is_known(callee):
         is_seen = watching.watch_callee(callee) if call is not None else _runs_watched_code(callee)
@@ -185,11 +199,14 @@ def _on_call(code: CodeType, offset: int, callee: Any, first: Any) -> object:
         return None
     mutex = None if is_seen else _mutex_of(callee, first)
     effect = _reset_by(callee, first, site) or (None if is_seen or mutex else effect_of(callee, first, site))
-    if mutex is None and effect is None and not site.is_open_ended and _is_settled(site, known):
-        return DISABLE
-    if effect is not None and effect.is_receiver and _receiver_of(site).is_fresh:
+    if effect is None:
+        if mutex is None and not site.is_open_ended and _is_settled(site, known, is_seen):
+            return DISABLE
+    elif _is_always_harmless(effect, site, known):
         return DISABLE
     site.is_open_ended = True
+    if effect is not None and _changes_only_the_first(effect, callee, first, site):
+        known.mutators[offset] = callee
     if call is not None:
         if mutex is not None:
             _note_mutex(call, site, mutex, callee.__name__)
@@ -199,19 +216,45 @@ def _on_call(code: CodeType, offset: int, callee: Any, first: Any) -> object:
     return None
 
 
+def _changes_only_the_first(effect: Effect, callee: Any, first: Any, site: Site) -> bool:
+    """Say whether the event alone is enough to judge such a call, so that the frame need not be read."""
+    spelt = _receiver_of(site) if effect.is_receiver else next(iter(site.arguments), ANYTHING)
+    is_unbound = type(callee) is MethodDescriptorType or not (effect.is_receiver or effect.name.startswith("_"))
+    is_plain = spelt.form is Form.LOCAL and watching.has_no_source(spelt)
+    return is_unbound and is_plain and type(callee) in _METHODS[2:] and effect.operand is first and not effect.others
+
+
 def _runs_watched_code(callee: Any) -> bool:
     functions = watching.functions_behind(callee)
     return bool(functions) and (known := codes.get(id(functions[-1].__code__))) is not None and known.is_watched
 
 
-def _is_settled(site: Site, known: Code) -> bool:
+def _is_always_harmless(effect: Effect, site: Site, known: Code) -> bool:
+    if site.target.form not in (Form.ATTRIBUTE, Form.GLOBAL) and not known.is_librarys:
+        return False
+    if effect.others:  # the libraries pass `**kwargs` on at every turn, and never with `out` in them
+        return (
+            known.is_librarys
+            and effect.operand is UNKNOWN
+            and effect.others == ((-1, "out"),)
+            and "out" not in site.keywords
+        )
+    spelt = _receiver_of(site) if effect.is_receiver else next(iter(site.arguments), ANYTHING)
+    if effect.is_receiver:
+        return bool(spelt.is_fresh)
+    # `_foreach_add_` changes what a fresh list holds, and a partial has arguments of its own.
+    return bool(spelt.is_fresh) and effect.name == site.target.last_name and not effect.name.startswith("_")
+
+
+def _is_settled(site: Site, known: Code, is_seen: bool) -> bool:
     """Say whether a site whose callee was harmless can be switched off: the callee must be fixed by a harmless name."""
     callee, name = site.target, site.target.last_name
     if callee.form is Form.ATTRIBUTE:
         owner = callee.operands[0]
         if name in (*mutexes.TAKING, *mutexes.LEAVING):  # a lock is kept somewhere, and not made on the spot
             return owner.form is Form.CALL and known.is_librarys
-        return owner.is_fresh or not (changes_its_receiver(name) or changes_its_argument(name)) or _is_a_package(owner)
+        may_change = changes_its_receiver(name) or changes_its_argument(name)
+        return not may_change or owner.is_fresh or _is_a_package(owner) or (is_seen and known.is_librarys)
     # The libraries keep layers and kernels in variables, and none of those is a mutator's bound method.
     return callee.form is Form.GLOBAL or known.is_librarys or callee.is_fresh
 

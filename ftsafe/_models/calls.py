@@ -96,8 +96,10 @@ class Call(Claim):
     is_unwatched = False
     """It has all of its object to itself, and so does without barriers."""
     notes: Notes | None = None
+    has_looked = False
+    """It has had its second look for new parts, and is inside no other call. So what its parts lack is no part."""
     budget = _FIRST_BUDGET
-    _began_alone = _is_blind = False
+    _began_alone = _is_blind = _is_precaution = False
     _versions: tuple[object, backstop.Versions] | None = None
 
     def __init__(self, target: Any, entry: str, arguments: Any, options: dict[str, Any], outer: "Call | None") -> None:
@@ -122,6 +124,8 @@ class Call(Claim):
         history, signature, tries = self.history, self.signature, _MOST_TRIES
         while True:
             parts, holds = history.parts, signature.holds
+            if parts is not None and parts.may_hide_a_cache:
+                parts.look_again()  # for a cache that was put into a container, whose stores would not be seen
             if holds or signature.is_new or parts.changed or parts.derived.get(Call) != ():
                 parts = self._choose_mode(holds)
             else:
@@ -133,7 +137,7 @@ class Call(Claim):
             if (parts_of(history) is parts and bool(holds) == bool(signature.holds)) or not (tries := tries - 1):
                 break
             self.release()
-            self._began_alone = self.is_unwatched = False
+            self._began_alone = self._is_precaution = self.is_unwatched = False
         if not self._is_blind:  # or an inner call's options may make it write unseen
             self.inside = parts.keys
         if watching.switched_off and not self.is_unwatched:
@@ -157,7 +161,7 @@ class Call(Claim):
         self._began_alone = bool(holds or reasons)
         if self._began_alone:
             has_all = reasons or self.is_unwatched or signature.has_written_unseen
-            self.mode = _Turn(parts, parts.everything() if has_all else holds)
+            self.mode, self._is_precaution = _Turn(parts, parts.everything() if has_all else holds), not has_all
             self.advice = _advice((*reasons, *signature.why))
             self.take_notes().reasons = dict.fromkeys(reasons)
         return parts
@@ -181,6 +185,8 @@ class Call(Claim):
     def write(self, reason: str, keys: Set[int], holds: Set[int] = _NOBODY, *, is_known: bool = False) -> None:
         """Return once `keys` are this call's alone. `is_known` says that the store is a library's own."""
         notes, signature, root = self.take_notes(), self.signature, id(self.parts.root())
+        with _widening:
+            self._is_precaution = False
         notes.reasons[reason] = None
         notes.holds.update(holds, [root])
         if not signature.holds:  # before the wait, so that those who come meanwhile need no upgrade
@@ -212,6 +218,15 @@ class Call(Claim):
 
         with hook_lock.set_aside():
             return upgrade(self, keys, advice := _advice([reason]), widen)
+
+    def shrink(self) -> bool:
+        """A call that began alone only because the last one wrote, and has not written, may be waiting for company."""
+        with _widening:
+            was_precaution, self._is_precaution = self._is_precaution, False
+            if was_precaution:
+                self.mode, self.signature.holds = self.parts, _NOBODY
+                models.writers.pop(self, None)
+        return was_precaution
 
     def go_unwatched(self) -> None:
         """If the barriers have made up most of the call so far, take all of the object instead, unless that would wait."""

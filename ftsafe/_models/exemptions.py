@@ -23,7 +23,6 @@ from ftsafe._models import mutexes, watching
 from ftsafe._models.calls import Call, running_calls
 from ftsafe._models.contents import Sort, is_data, items_of, sort_of
 from ftsafe._models.parts import TABLES, Path
-from ftsafe._patching.patch import names_in
 from ftsafe._patching.redirect import unredirected
 from ftsafe._patching.side_table import SideTable
 from ftsafe._sync import request
@@ -140,9 +139,15 @@ def _read_by_libraries(kind: type) -> set[str]:
         )
         functions = (each for member in members for each in _functions_of(member))
         found = _library_names.setdefault(
-            kind, {name for each in functions for name in names_in(unredirected(each).__code__)}
+            kind, {name for each in functions for name in _names_in(unredirected(each).__code__)}
         )
     return found
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for value in code.co_consts:  # a string may be for `getattr`
+        yield from _names_in(value) if isinstance(value, CodeType) else [value] * (type(value) is str)
 
 
 def _functions_of(member: Any) -> list[FunctionType]:
@@ -160,8 +165,9 @@ def _uses(call: Call, frame: FrameType, locks: frozenset[str]) -> _Uses:
     ]
     key = _uses, id(frame.f_code), locks, entries, *(id(each.__code__) for each in given)
     if (found := derived.get(key)) is None:
-        search = _Search(locks)
-        for kind in filter(None, (reference() for reference in call.parts.own_classes.copy())):
+        classes = [kind for reference in call.parts.own_classes.copy() if (kind := reference())]
+        search = _Search(locks, {base.__qualname__ for kind in classes for base in kind.__mro__})
+        for kind in classes:
             search.add_class(kind)
         for name in (*entries, "forward"):
             search.add_name(name)
@@ -190,11 +196,15 @@ def _callers(frame: FrameType | None, locks: frozenset[str]) -> list[tuple[CodeT
     return found
 
 
+def _is_a_method(code: CodeType) -> bool:
+    return not code.co_qualname.rpartition(".")[0].endswith("<locals>") and "." in code.co_qualname
+
+
 class _Search:
     """Follows names through third-party code, but not into what runs under one of `locks`."""
 
-    def __init__(self, locks: frozenset[str]) -> None:
-        self._locks, self._uses = locks, _Uses()
+    def __init__(self, locks: frozenset[str], classes: set[str]) -> None:
+        self._locks, self._classes, self._uses = locks, classes, _Uses()
         self.pending: list[tuple[CodeType, dict[str, Any], dict[str, Any]]] = []
         self._namespaces: dict[int, Any] = {}
         self._names: set[str] = set()
@@ -250,8 +260,17 @@ class _Search:
                 uses.changed_in_place.add(site.target.last_name)
             if not any(each.last_name in self._locks for each in site.locks):
                 for name in self._read_at(site, namespace, enclosed):
-                    uses.read.add(name)
                     self.add_name(name)
+                    if self._may_be_of_a_part(code, site, name):
+                        uses.read.add(name)
+
+    def _may_be_of_a_part(self, code: CodeType, site: Site, name: str) -> bool:
+        """Nearly every package looks something up by a computed name, and hardly ever on a model."""
+        if code.co_qualname.rpartition(".")[0] in self._classes:
+            return True
+        owner = site.target.operands[0] if site.target.form is Form.ATTRIBUTE else site.target
+        is_own_attribute = owner.name == "self" and code.co_varnames[:1] == ("self",)
+        return name != "*" and not (is_own_attribute and _is_a_method(code))
 
     def _read_at(self, site: Site, namespace: dict[str, Any], enclosed: dict[str, Any]) -> Iterator[str]:
         target = site.target

@@ -52,6 +52,9 @@ options_by_class: dict[str, str] = {}
 options_with_models: set[str] = set()
 """Options that name a second model, which the call may change as well."""
 
+made_for_each_call: set[str] = set()
+"""Modules and classes, by full name, whose code changes only its own objects. It is watched once a model keeps one."""
+
 # These name classes, which count with their subclasses.
 pipelines: set[str] = set()
 pipeline_helpers: set[str] = set()

@@ -10,7 +10,7 @@ from ftsafe._code.mutators import ACCUMULATING
 from ftsafe._code.resolver import UNKNOWN, Target, attribute_of, class_attribute, targets, value_of
 from ftsafe._libraries import is_from_a_library
 from ftsafe._models import exemptions, facts, watching
-from ftsafe._models.calls import Call
+from ftsafe._models.calls import Call, running_calls
 from ftsafe._models.contents import Sort, attributes_in, can_be_a_part, is_data, items_of, key_of, length_of, sort_of
 from ftsafe._models.parts import TABLES, Location, Path
 from ftsafe._models.scan import reason_for
@@ -60,6 +60,7 @@ def _locate(call: Call, target: Target, frame: FrameType, spelt: Expression) -> 
     if "helpers" not in looks:
         looks.add("helpers")
         call.parts.look_again()
+        call.has_looked = running_calls() == [call]
         if location := call.parts.locate(target):
             return location
     if spelt.form in (Form.ATTRIBUTE, Form.ITEM, Form.CALL) and not target.trail:  # a call's event gave only the object

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, NamedTuple
 from weakref import ref
 
+from torch import Tensor
 from torch.nn import Module, Parameter
 
 from ftsafe._code.resolver import UNKNOWN, Target, attribute_of, is_array, item_of, own_attributes
@@ -23,6 +24,7 @@ from ftsafe._models.history import History, histories
 from ftsafe._process.fork import LeafLock
 from ftsafe._sync.modes import Access
 from ftsafe._torch import names, watched
+from ftsafe._torch.tensors import memory_of
 
 Place = tuple[Any, str, int]
 """The holder's place or None, the attribute or "" for an item, and the part's key."""
@@ -32,6 +34,8 @@ Path = list[tuple[Any, str]]
 TABLES = (names.CHILDREN, names.PARAMETERS, names.BUFFERS)
 _BOOKKEEPING = frozenset(vars(Module())) | {names.COMPILED_CALL}
 _HOOKS = tuple(name for name in vars(Module()) if name.endswith(("forward_hooks", "forward_pre_hooks")))
+_MODULE, _LOOSE = Sort.MODULE, (Sort.HELPER, Sort.CONTAINER)
+_WEIGHTS, _DICTS = TABLES[1:], (*TABLES, *_HOOKS)
 _LARGE = 256
 """A larger container is walked only once a store has to be judged, and after that only where it has grown."""
 _SECOND_LOOK = 48
@@ -69,9 +73,12 @@ class Parts(Access):
         self.derived: dict[object, Any] = {}
         """What has been worked out from the classes and functions. It is replaced when there are more of them."""
         self.is_complete = False
+        self.may_hide_a_cache = False
+        """Code that is not watched yet could be given a part that has been put into one of its containers."""
         self._loose: dict[int, Place] = {}
         self._next_loose = 0
-        self._arrays: dict[int, tuple[Place, range]] = {}
+        self._with_buffers: set[int] = set()
+        self.arrays: dict[int, tuple[Place, range]] = {}
         self._memory_keys: set[int] = set()
         self._lengths: dict[int, int] = {}
         self._put_off: list[Place] = []
@@ -94,9 +101,12 @@ class Parts(Access):
         if not self.is_complete:
             with self._walking:
                 if not self.is_complete:
+                    found: dict[int, Place] = {}
                     for key, reference in list(self.modules.items()):
                         if (module := reference()) is not None:
-                            self._add_weights(module.__dict__, self.places[key])
+                            self._add_weights(module.__dict__, self.places[key], found)
+                    self.places.update(found)
+                    self.keys.update(found)
                     self._walk(self._fetch(self._put_off), is_whole=True)
                     self._size, self.is_complete = len(self.keys), True
 
@@ -109,6 +119,10 @@ class Parts(Access):
             del self.changed[key]
             self._walk(self._fetch([self.places[key]]))
         return count == len(self.modules) and len(self.keys) < 2 * self._size + 1024
+
+    def has_loose_parts(self) -> bool:
+        """Say whether there are helpers or containers that can gain a part with nothing to announce it."""
+        return bool(self._loose)
 
     def look_again(self) -> None:
         """Find what code outside any call has put into the helpers and containers."""
@@ -133,13 +147,21 @@ class Parts(Access):
             if len(self.keys) >= 2 * self._size + 1024:
                 self.changed[None] = True
 
+    def lacks(self, value: Any) -> bool:
+        """Say, quickly, that a plain tensor, container or helper is not on record."""
+        if id(value) in self.keys:
+            return False
+        if type(value) is Tensor:
+            return memory_of(value) not in self.keys and not self.arrays
+        return type(value) in ATOMS or sort_of(type(value)) in _LOOSE
+
     def locate(self, target: Target) -> Location | None:
         """Return the way to a target, if it is a part. What a known part leads to is one too, even if it is new."""
         value, trail = target.value, target.trail
         for length in range(len(trail), -1, -1):
             start = trail[length][0] if length < len(trail) else value
             if (place := self.places.get(id(start))) is None and (sort := sort_of(type(start))) is Sort.MEMORY:
-                place = self.places.get(key_of(start)) or (self._array_under(start) if self._arrays else None)
+                place = self.places.get(key_of(start)) or (self._array_under(start) if self.arrays else None)
             if place is not None and (found := self._follow(place)) is not None:
                 rest = trail[length:]
                 return Location([*found.path, *rest], value if rest else found.value)
@@ -150,7 +172,7 @@ class Parts(Access):
     def _array_under(self, value: Any) -> Place | None:
         """`torch.from_numpy` gives a tensor that keeps no visible reference to its array."""
         address = (watched.memory_of(value) or (0, 0))[1] if watched.is_tensor(value) else 0
-        return next((place for place, span in list(self._arrays.values()) if address in span), None)
+        return next((place for place, span in list(self.arrays.values()) if address in span), None)
 
     def _follow(self, place: Any) -> Location | None:
         steps = []
@@ -195,74 +217,85 @@ class Parts(Access):
 
     def _walk(self, pending: list[tuple[Any, Place]], budget: float = float("inf"), *, is_whole: bool = False) -> None:
         """Record `pending` and all that is new below them. Known helpers are entered too, `budget` of them at most."""
-        places, modules, sorts = self.places, self.modules, dict[type, Sort]()
-        seen, found, known = {id(value) for value, _ in pending}, dict[int, Place](), histories.by_id
-        is_whole, code = is_whole or self.is_complete, (len(self.classes), len(self.functions))
+        places, modules, known = self.places, self.modules, histories.by_id
+        seen, found, sorts = {id(value) for value, _ in pending}, dict[int, Place](), dict[type, Sort]()
+        is_whole, code, count = is_whole or self.is_complete, (len(self.classes), len(self.functions)), len(modules)
+
+        def sort_by_class(kind: type) -> Sort:
+            sort = sorts[kind] = sort_of(kind)
+            if Sort.MODULE <= sort <= Sort.CONTAINER and kind.__module__ != "builtins":
+                pending.extend(self._add_class(kind))
+            return sort
+
         for value, place in pending:
             found[key := place[2]] = place
-            if (sort := sorts.get(kind := type(value))) is None:
-                sort = sorts[kind] = sort_of(kind)
-            if (history := known.get(key)) is not None:
-                self.harmless |= history.harmless
-            if sort is Sort.MODULE:
-                held = self._add_module(value, place, is_whole)
+            if key in known:
+                self.harmless |= getattr(known.get(key), "harmless", set())
+            if (sort := sorts.get(kind := type(value)) or sort_by_class(kind)) is _MODULE:
+                held = self._add_module(value, place, found, is_whole)
             elif sort is Sort.MEMORY:
                 self._add_memory(value, place, found)
                 continue
             else:
                 held = self._add_other(value, sort, place, found, is_whole)
-            if sort in (Sort.MODULE, Sort.HELPER) or (sort is Sort.CONTAINER and kind.__module__ != "builtins"):
-                if id(kind) not in self.classes or ref(kind) not in self.own_classes:
-                    pending += self._add_class(kind)
             for name, item in held:
-                if (item_sort := sorts.get(item_kind := type(item))) is None:
-                    item_sort = sorts[item_kind] = sort_of(item_kind)
+                item_sort = sorts.get(item_kind := type(item)) or sort_by_class(item_kind)
                 if not item_sort or (item_key := id(item)) in seen:
                     continue
-                if item_sort is Sort.MODULE:
-                    if (reference := modules.get(item_key)) is not None and reference() is item:
+                if item_sort is _MODULE:
+                    if item_key in modules and modules[item_key]() is item:
                         continue
-                elif name in self.harmless or (item_kind is tuple and ATOMS.issuperset(map(type, item))):
+                elif name in self.harmless or _is_constant(item) or (item_key in places and (budget := budget - 1) < 0):
                     continue
-                elif item_key in places and (budget := budget - 1) < 0:
-                    continue
+                # The libraries' own tables hold names and numbers, and would use up every second look.
+                elif (
+                    sort is _MODULE
+                    and item_sort in _LOOSE
+                    and any(is_third_party(each.__module__) for each in (kind, item_kind))
+                ):
+                    self._loose[item_key] = place, name, item_key
                 seen.add(item_key)
-                pending.append((item, below := (place, name, item_key)))
-                if sort is Sort.MODULE and Sort.MODULE < item_sort < Sort.MEMORY:
-                    # The libraries' own tables hold names and numbers, and would use up every second look.
-                    if is_third_party(kind.__module__) or is_third_party(item_kind.__module__):
-                        self._loose[item_key] = below
+                pending.append((item, (place, name, item_key)))
         places.update(found)
         self.keys.update(found)
+        if len(modules) > count:
+            with _lock:
+                keys, own = list(modules)[count:], (self.changed,)
+                others = {key: _changes_by_module[key] + own for key in keys if key in _changes_by_module}
+                _changes_by_module.update(dict.fromkeys(keys, own) | others)
         if code != (len(self.classes), len(self.functions)):
             self.derived = {}
 
-    def _add_module(self, module: Any, place: Place, is_whole: bool) -> list[tuple[str, Any]]:
-        state, key = module.__dict__.copy(), place[2]
-        if (reference := self.modules.get(key)) is None or reference() is not module:
+    def _add_module(self, module: Any, place: Place, found: dict[int, Place], is_whole: bool) -> list[tuple[str, Any]]:
+        state, key = module.__dict__, place[2]
+        if key not in self.modules or self.modules[key]() is not module:
             self.places[key], self.modules[key] = place, ref(module, self._on_death)
-            with _lock:
-                _changes_by_module[key] = (*_changes_by_module.get(key, ()), self.changed)
         if is_whole:
-            self._add_weights(module.__dict__, place)
-        held = [(name, state[name]) for name in state.keys() - _BOOKKEEPING if type(state[name]) not in ATOMS]
+            self._add_weights(state, place, found)
+        state, held = state.copy(), []
+        for name in state.keys() - _BOOKKEEPING:
+            if type(value := state[name]) not in ATOMS:
+                held.append((name, value))
+        if state.get(names.BUFFERS):
+            self._with_buffers.add(key)
         if children := state.get(names.CHILDREN):
-            held += list(children.items())
+            held += children.copy().items()
         for name in _HOOKS:
-            for hook in list(state[name].values()) if state.get(name) else ():  # what they hold is their owner's
-                self._add_function(hook)
+            if state.get(name):
+                for hook in list(state[name].values()):  # what they hold is their owner's
+                    self._add_function(hook)
         return held
 
-    def _add_weights(self, state: dict[str, Any], place: Place) -> None:
-        found = {id(state): (place, "__dict__", id(state))}
-        for table in (*TABLES, *_HOOKS):
-            if type(held := state.get(table)) is dict or held:
+    def _add_weights(self, state: dict[str, Any], place: Place, found: dict[int, Place]) -> None:
+        found[id(state)] = place, "__dict__", id(state)
+        for table in _DICTS:
+            if held := state.get(table):  # one that is empty is found by its name, in the store that fills it
                 found[id(held)] = place, table, id(held)
-                for name, tensor in list(held.items()) if held and table in TABLES[1:] else ():
+                for name, tensor in list(held.items()) if table in _WEIGHTS else ():
                     if tensor is not None:
-                        self._add_memory(tensor, (place, name, id(tensor)), found)
-        self.places.update(found)
-        self.keys.update(found)
+                        found[id(tensor)], key = (place, name, id(tensor)), memory_of(tensor)
+                        found[key] = place, name, key
+                        self._memory_keys.update((id(tensor), key))
 
     def _add_memory(self, value: Any, place: Place, found: dict[int, Place]) -> None:
         """A tensor is known by its id as well, which lasts when its `data` is replaced."""
@@ -272,7 +305,7 @@ class Parts(Access):
         if place[1] and not issubclass(type(value), Parameter):
             self.memory[id(value)] = place
             if is_array(value) and value.flags.forc:
-                self._arrays[id(value)] = place, range(start := value.ctypes.data, start + value.nbytes)
+                self.arrays[id(value)] = place, range(start := value.ctypes.data, start + value.nbytes)
 
     def _add_other(self, value: Any, sort: Sort, place: Place, found: dict[int, Place], is_whole: bool) -> Any:
         held = attributes_in(value)
@@ -287,7 +320,7 @@ class Parts(Access):
             items = items_of(value)
         elif not is_whole:
             self._put_off.append(place)
-            return held
+            items = items_of(value, 8)  # for their classes
         else:
             before, self._lengths[id(value)] = self._lengths.get(id(value), 0), length
             items = items_of(value, max(length - before, 0) + 8 if before else None)
@@ -300,7 +333,9 @@ class Parts(Access):
 
     def _add_class(self, kind: type) -> list[tuple[Any, Place]]:
         """Return the classes whose attributes are to be walked. A library's have only settings."""
-        self.own_classes.add(ref(kind))
+        if (reference := ref(kind)) in self.own_classes:
+            return []
+        self.own_classes.add(reference)
         new = [base for base in kind.__mro__ if id(base) not in self.classes]
         for base in new:
             key = id(base)
@@ -314,7 +349,7 @@ class Parts(Access):
 
     def tensors(self) -> list[tuple[str, Any]]:
         """Return the buffers, and the other tensors and arrays that are attributes."""
-        buffers = (own_attributes(reference()).get(names.BUFFERS) for reference in list(self.modules.values()))
+        buffers = (own_attributes(self.modules[key]()).get(names.BUFFERS) for key in list(self._with_buffers))
         found = [item for table in buffers if table for item in list(table.items()) if item[1] is not None]
         return found + [(place[1], value) for value, place in self._fetch(list(self.memory.values()))]
 
@@ -327,6 +362,10 @@ class Parts(Access):
         """Return what a call holds when it may write anywhere. Classes and weights would keep out replicas too."""
         self.complete()
         return self.keys - self.classes.keys() - self._memory_keys
+
+
+def _is_constant(value: Any) -> bool:
+    return type(value) is tuple and ATOMS.issuperset(map(type, value))
 
 
 def parts_of(history: History) -> Parts:

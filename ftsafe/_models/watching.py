@@ -19,9 +19,10 @@ from weakref import ref
 from torch.nn import Module
 
 from ftsafe._code.bytecode import read
-from ftsafe._code.expressions import Action, Form, Site
-from ftsafe._code.resolver import class_attribute
+from ftsafe._code.expressions import Action, Expression, Form, Site
+from ftsafe._code.resolver import can_read_variables, class_attribute
 from ftsafe._libraries import is_from_a_library, is_third_party
+from ftsafe._models import facts
 from ftsafe._models.parts import Parts
 from ftsafe._patching.side_table import SideTable
 from ftsafe._process.fork import LeafLock
@@ -70,6 +71,10 @@ class Code:
         self.calls: dict[int, Site] = {}
         self.instructions: dict[int, Site] = {}
         self.after_additions: dict[int, Site] = {}
+        self.variables: dict[int, str] = {}
+        """For the instructions that store on a plain variable, its name."""
+        self.mutators: dict[int, object] = {}
+        """For the calls that have changed their first argument and nothing else, the callee."""
         self.idle_events = 0
 
     def find_sites(self, code: CodeType) -> None:
@@ -79,9 +84,22 @@ class Code:
                 self.calls[site.offset] = site
             elif _needs_a_barrier(site):
                 self.instructions[site.offset] = site
+                is_store = site.action in (Action.STORE_ITEM, Action.STORE_ATTRIBUTE, Action.OPERATE)
+                if (
+                    is_store
+                    and site.target.form is Form.LOCAL
+                    and has_no_source(site.target)
+                    and can_read_variables(code)
+                ):
+                    self.variables[site.offset] = site.target.name
                 if site.action is not Action.LOAD and site.next_offset >= 0:
                     self.after_additions[site.next_offset] = site
         self.events = ("CALL",) * bool(self.calls) + ("INSTRUCTION",) * bool(self.instructions)
+
+
+def has_no_source(variable: Expression) -> bool:
+    """Say that the code does not show it to come from an attribute."""
+    return all(len(path) == 1 for path in variable.paths)
 
 
 def _needs_a_barrier(site: Site) -> bool:
@@ -96,6 +114,8 @@ codes: dict[int, Code] = {}
 switched_off: dict[int, Code] = {}
 _mentioned: set[str] = set()
 _unmentioned: dict[str, list[ref[FunctionType]]] = {}
+_dormant: dict[str, list[Code]] = {}
+_kept: set[str] = set()
 _classes = SideTable(bool)
 _lock = LeafLock()
 _monitor: Monitor
@@ -152,10 +172,19 @@ def watch_code(code: CodeType, namespace: dict[str, Any]) -> Code:
                 if known.is_watched and not known.is_setter:
                     known.find_sites(each)
                     pending += _leads_from(each, names_of_each) if not known.is_librarys else ()
-                _monitor.watch(each, *known.events, *known.lasting_events)
+                if group := _group_of(known.home, each.co_qualname):
+                    _dormant.setdefault(group, []).append(known)
+                else:
+                    _monitor.watch(each, *known.events, *known.lasting_events)
         for known in done:
             known.is_ready = True
     return codes[id(code)]
+
+
+def _group_of(home: str, name: str) -> str | None:
+    """Return the entry of `facts.made_for_each_call` that covers a class or function, unless a model keeps one."""
+    groups = facts.made_for_each_call.intersection((home, f"{home}.{name.partition('.')[0]}"))
+    return next(iter(groups - _kept), None)
 
 
 def _leads_from(code: CodeType, namespace: dict[str, Any]) -> Iterator[tuple[CodeType, dict[str, Any]]]:
@@ -241,6 +270,17 @@ def watch_parts(parts: Parts) -> None:
     _monitor.watch_everywhere("PY_START")
     for kind in filter(None, (reference() for reference in parts.own_classes.copy())):
         watch_class(kind)
+        for base in kind.__mro__:
+            if group := _group_of(str(base.__module__), base.__qualname__):
+                with _lock:
+                    for known in _dormant.pop(group, ()):
+                        if (code := known.reference()) is not None:
+                            _monitor.watch(code, *known.events)
+                    _kept.add(group)
+    homes = {str(getattr(reference(), "__module__", "")).partition(".")[0] for reference in parts.own_classes.copy()}
+    parts.may_hide_a_cache = parts.has_loose_parts() and any(
+        group.partition(".")[0] in homes for group in facts.made_for_each_call - _kept
+    )
     for reference in list(parts.functions.values()):
         watch_callee(reference())
 

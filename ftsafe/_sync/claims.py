@@ -220,6 +220,10 @@ class Claim(Block):
             self.lock.recover(self)
         self.release()
 
+    def shrink(self) -> bool:
+        """Give up whatever was taken only as a precaution, and say whether there was any."""
+        return False
+
     def _enclosing(self) -> Stack:
         stack = current()
         if not self.strangers:

@@ -90,6 +90,11 @@ def check(wait: Wait) -> None:
         return
     if idle < stall_time and not all(each.has_stalled for each in seen):
         return
+    if shrunk := [each for each in (claim, *holders) if each.shrink()]:
+        with graph:
+            graph.departures += shrunk
+            claim.lock.examine(claim)
+        return
     goes_on = action == "warn" and not any(each.is_explicit for each in (claim, *holders))
     gives_up = action == "raise" or (not action and claim.timeout == 0 and idle >= _STALLS_TO_GIVE_UP * stall_time)
     gives_up &= not any(map(_may_be_slow, holders))

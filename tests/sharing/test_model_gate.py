@@ -177,6 +177,7 @@ def test_a_call_waits_for_weights_that_were_loaded_by_hand(queued):
 def test_a_chained_offload_waits_for_the_model_that_it_evicts(parked, queued):
     first, hook = cpu_offload_with_hook(nn.Sequential(nn.Linear(2, 2)), CPU)
     second, _ = cpu_offload_with_hook(nn.Linear(2, 2), CPU, prev_module_hook=hook)
+    hook.hook.execution_device, hook.offload = CPU, first.double  # stands for a move to another device
     with parked(first[0], lambda: first(torch.ones(2))):
         waiting = queued(lambda: second(torch.ones(2)))
     assert waiting.result(LIMIT).shape == (2,)
@@ -232,7 +233,7 @@ def test_nllb_and_swin_run_in_parallel(parked):
         (swin.eval(), swin.layernorm, lambda: swin(image)[0]),
     ]:
         assert ftsafe.takes_turns(model) == []
-        want = call()
+        want = [call(), call()][-1]  # Swin fits its windows to the image once
         with parked(layer, call):
             assert torch.equal(elsewhere(call), want)
 

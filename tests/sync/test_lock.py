@@ -100,22 +100,17 @@ def test_a_hand_over_looks_at_few_claims_however_many_wait(modes, monkeypatch):
     assert len(looks) <= 4 * len(futures)
 
 
-def test_a_costly_mode_is_worked_out_only_when_a_second_request_comes():
+def test_a_costly_mode_is_worked_out_only_when_it_meets_a_writer():
     class Costly(Access):
-        is_read = False
-        reads = writes = frozenset()
+        def complete(self):
+            asked.add(self)
+            self.reads = {"found"}
 
-        def __init__(self):
-            pass
-
-        def resolved(self):
-            asked.append(self)
-            return SHARED
-
-    lock, asked = Lock("it"), []
+    lock, asked = Lock("it"), set()
     with lock.hold(Costly(), "outer"), lock.hold(Costly(), "inner"):
-        assert not asked
         finish(visit(lock, SHARED, [], "reader"))
+        assert not asked
+        finish(visit(lock, EXCLUSIVE, [], "a writer of something else"))
         assert len(asked) == 2
 
 

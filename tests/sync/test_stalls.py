@@ -1,7 +1,9 @@
 """Holders that wait for something which the graph cannot see. The sleeps here are the subject, not a way to race."""
 
 import asyncio
+import multiprocessing
 import queue
+import socket
 import threading
 import time
 import warnings
@@ -62,6 +64,26 @@ def on_an_event_loop():
     return lambda: asyncio.run(asyncio.to_thread(event.wait)), event.set
 
 
+def on_a_pipe():
+    near, far = multiprocessing.Pipe()
+    return near.recv, lambda: far.send(None)
+
+
+def on_a_socket():
+    near, far = socket.socketpair()
+    return lambda: (near.recv(1), near.close()), far.close
+
+
+def asleep():
+    flag = []
+
+    def nap():
+        while not flag:
+            time.sleep(2 * STALL)
+
+    return nap, lambda: flag.append(True)
+
+
 def holding(block, wait):
     def the_holders_code():
         with block:
@@ -72,11 +94,30 @@ def holding(block, wait):
     return future
 
 
-@pytest.mark.parametrize(
-    "unseen",
-    [on_an_event, on_a_queue(queue.Queue), on_a_queue(queue.SimpleQueue), on_a_lock, polling, on_an_event_loop],
-)
-def test_the_waiter_goes_on_with_one_warning_that_has_both_stacks(unseen):
+UNSEEN = [on_an_event, on_a_queue(queue.Queue), on_a_queue(queue.SimpleQueue), on_a_lock, polling, on_an_event_loop]
+
+
+@pytest.mark.parametrize("unseen", [*UNSEEN, on_a_pipe, on_a_socket, asleep])
+def test_a_wait_behind_an_idle_holder_is_heard_and_ends_in_an_error_with_both_stacks(unseen):
+    lock, (wait, end) = Lock("the thing"), unseen()
+    holder = holding(block := HeldBlock(lock, EXCLUSIVE, "the block"), wait)
+    block.advice = "It stores slots."
+    with (
+        pytest.warns(ftsafe.FtsafeWarning, match="keeps waiting") as said,
+        pytest.raises(ftsafe.DeadlockError) as error,
+    ):
+        lock.acquire(EXCLUSIVE, "the work")
+    assert list(lock.holders) == [block] and len(said) == 1
+    end()
+    holder.result(LIMIT)
+    message = str(error.value)
+    assert "the work needs the thing, but the block" in message and "It stores slots." in message and "carry" in message
+    assert "in the_holders_code" in message and "in test_a_wait_behind" in message
+
+
+@pytest.mark.parametrize("unseen", [on_an_event, polling])
+def test_when_told_to_the_waiter_goes_on_with_one_warning_that_has_both_stacks(unseen, monkeypatch):
+    monkeypatch.setenv("FTSAFE_ON_STALL", "warn")
     lock, (wait, end) = Lock("the thing"), unseen()
     holder = holding(HeldBlock(lock, EXCLUSIVE, "the block"), wait)
     with pytest.warns(ftsafe.FtsafeWarning, match="the work needs the thing, but the block") as said:
@@ -85,7 +126,7 @@ def test_the_waiter_goes_on_with_one_warning_that_has_both_stacks(unseen):
     end()
     holder.result(LIMIT)
     [warning] = said
-    assert "in the_holders_code" in str(warning.message) and "in test_the_waiter" in str(warning.message)
+    assert "in the_holders_code" in str(warning.message) and "in test_when_told_to" in str(warning.message)
     assert warning.filename == __file__
 
 
@@ -100,16 +141,14 @@ def waiting_for_busy_work(seconds):
         pool.submit(computing, seconds).result()
 
 
-def fed_by_a_queue(seconds):
-    items = queue.Queue()
-    spawn(lambda: [(time.sleep(seconds / 20), items.put(None)) for _ in range(20)])
-    for _ in range(20):
-        items.get()
+def waiting_for_a_device(seconds):
+    def synchronize():
+        time.sleep(seconds)
+
+    synchronize()
 
 
-@pytest.mark.parametrize(
-    "slow", [computing, fed_by_a_queue, lambda seconds: time.sleep(seconds), waiting_for_busy_work]
-)
+@pytest.mark.parametrize("slow", [computing, waiting_for_busy_work, waiting_for_a_device])
 def test_a_holder_that_is_only_slow_is_left_in_peace(slow, monkeypatch):
     monkeypatch.setenv("FTSAFE_STALL_TIMEOUT", f"{5 * STALL}")  # a busy machine can take STALL to start a thread
     lock = Lock("it")
@@ -119,18 +158,18 @@ def test_a_holder_that_is_only_slow_is_left_in_peace(slow, monkeypatch):
     holder.result(LIMIT)
 
 
-def test_a_holder_that_sleeps_for_long_is_reported_and_still_not_passed():
-    lock, flag = Lock("it"), []
-
-    def nap():
-        while not flag:
-            time.sleep(15 * STALL)
-
-    holder = holding(HeldBlock(lock, EXCLUSIVE, "the block"), nap)
-    with pytest.warns(ftsafe.FtsafeWarning, match="keeps waiting"), pytest.raises(TimeoutError):
-        lock.acquire(EXCLUSIVE, "the work", 30 * STALL)
-    flag.append(True)
-    holder.result(LIMIT)
+@pytest.mark.filterwarnings("ignore:.*has stood idle")
+@pytest.mark.parametrize("why", ["a download", "a timeout of its own"])
+def test_a_waiter_is_heard_but_does_not_give_up_for(why, monkeypatch):
+    lock, (wait, end) = Lock("it"), on_an_event()
+    holder = holding(block := HeldBlock(lock, EXCLUSIVE, "the block"), wait)
+    if why == "a download":
+        monkeypatch.setitem(stalls.downloads, block, True)
+    waiter = spawn(lambda: lock.acquire(EXCLUSIVE, "the work", None if why == "a download" else LIMIT).release())
+    wait_until(lambda: waiter.done() or (block.idleness and time.monotonic() - block.idleness.since > 8 * STALL))
+    assert block.idleness.was_reported and not waiter.done()
+    end()
+    holder.result(LIMIT), waiter.result(LIMIT)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +206,7 @@ def test_a_reader_passes_the_queue_of_a_parked_reader_without_a_word():
 )
 def test_the_stall_time_as_people_type_it(typed, seconds, monkeypatch):
     monkeypatch.setenv("FTSAFE_STALL_TIMEOUT", typed)
-    assert stalls.settings() == ("warn", seconds)
+    assert stalls.settings() == ("", seconds)
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,7 @@ facts.stores += [
 facts.indirect_writes.append(_indirect_writes)
 facts.options_by_class["GenerationConfig"] = "generation_config"
 facts.options_with_models.add("assistant_model")
+facts.made_for_each_call.update(("transformers.cache_utils", "transformers.utils.generic.ModelOutput"))
 facts.pipelines.add("Pipeline")
 facts.configs.update(("PretrainedConfig", "PreTrainedConfig"))
 facts.tokenizers.add("PreTrainedTokenizerBase")
