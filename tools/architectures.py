@@ -30,7 +30,7 @@ import ftsafe
 from ftsafe.stress.trial import identical
 
 MOST_PARAMETERS_TO_INITIALISE = 40_000_000
-LEAST_PARALLEL = 0.95
+LEAST_PARALLEL = 0.98
 MATCHES, IS_IDENTICAL, DIFFERS, NOT_BUILT = "matches", "is identical", "differs", "does not build on stock"
 
 

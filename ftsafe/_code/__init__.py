@@ -1,4 +1,4 @@
-"""Reading code, for the write barriers, the coarse scan and the race detector. Source may be missing, so it is bytecode.
+"""Reading bytecode, since source may be missing. It serves the write barriers, the coarse scan and the race detector.
 
 Read in this order:
 

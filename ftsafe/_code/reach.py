@@ -23,7 +23,7 @@ called_by_name: dict[str, tuple[str, ...]] = {}
 _DEEPEST = 4
 _NAMED_WRITES = {"register_buffer", "register_parameter", "add_module", "__setattr__", "setattr", "delattr"}
 _MODULE_WRITES = {"register_forward_hook": "_forward_hooks", "register_forward_pre_hook": "_forward_hooks"}
-_MODULE_WRITES |= {"load_state_dict": "_parameters"}
+_MODULE_WRITES |= {"load_state_dict": "weights"}
 
 
 @dataclass
@@ -58,9 +58,10 @@ def _collect(code: CodeType, roots: dict[str, Path], found: Uses) -> None:
     for site in listing.sites:
         target = site.target
         if site.action is Action.LOAD and target.form is Form.ATTRIBUTE:
-            found.loads.update(from_roots(target.paths))
             if (owner := target.operands[0]).form is Form.CALL and owner.operands[0].last_name == "super":
                 found.inherited.add(target.name)
+            else:
+                found.loads.update(from_roots(target.paths))
         elif site.action is Action.CALL and target.form in (Form.GLOBAL, Form.LOCAL):
             for position, given in enumerate(site.arguments):
                 if target.name == "getattr" and position == 0 and len(site.arguments) > 1:

@@ -162,7 +162,7 @@ def item_of(container: Any, key: Any) -> Any:
     for base in (list, tuple, deque) if type(key) is int else ():
         if issubclass(kind, base):
             with suppress(IndexError):
-                return base.__getitem__(container, key)  # type: ignore[attr-defined]
+                return base.__getitem__(container, key)
     return UNKNOWN
 
 
@@ -181,7 +181,8 @@ def own_attributes(owner: object) -> Any:
         return type.__dict__["__dict__"].__get__(owner)
     if kind.__dictoffset__:
         for base in kind.__mro__:  # a proxy's own `__dict__` may be a property
-            if type(slot := base.__dict__.get("__dict__")) in (GetSetDescriptorType, MemberDescriptorType):
+            slot: Any = base.__dict__.get("__dict__")
+            if type(slot) in (GetSetDescriptorType, MemberDescriptorType):
                 return slot.__get__(owner)
     return _NO_ATTRIBUTES
 

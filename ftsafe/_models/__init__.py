@@ -1,19 +1,30 @@
 """Shared models: calls that only read a model run together, and calls that write to it take turns.
 
-Read in this order:
+docs/design.md has the invariant, and the argument that this code keeps it. Read in this order:
 
-    operands      following the operand stack
-    bytecode      what one function does to one of its arguments
-    stores        what a call stores on the modules of a tree, from their classes' code
-    conditions    the stores that happen only for some options, and the writes that no store shows
+    facts         what is known of the libraries, which fill it in themselves
     history       what has been learnt about an object from its calls
-    state         what belongs to an object
-    sites         the instructions that may write, and their targets
-    access_sets   the objects that one call reads, and those that it writes
-    barriers      stopping a call just before it writes
-    lasting       noticing state that lasts from one call to the next
-    calls         a call's way through the model lock
-    blocks        a block's way through it
+    contents      which objects can be parts of another
+    record        the walk that finds them
+    parts         an object's parts, and the way to one
+    tree          its modules, for blocks and replicas
+    scan          what a call may write, going by its code alone
+    watching      which code has its sites watched
+    mutexes       the program's own locks
+    backstop      writes in C that show only afterwards
+    lasting       state that lasts from one call to the next
+    calls         a call's claim on the model lock
+
+    budget        what the barriers have cost a call
+    effects       what a function in C changes
+    unchanged     stores of what is already there
+    exemptions    statistics, and state under the program's own lock
+    judge         whether a change needs a turn
+    call_sites    the barrier at a call
+    barriers      the other barriers
+
+    gate          the way in for a call
+    blocks        the way in for a block
     per_call      attributes of which each call has its own
     interceptors  where calls are intercepted
     in_flight     calls that began before their module had an interceptor

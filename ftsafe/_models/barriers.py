@@ -1,56 +1,32 @@
 """The `sys.monitoring` callbacks that stop a call just before it changes something, and find out what that is.
 
-A call site shows its real callee and first operand. So does a module's `__setattr__`. The targets of the other stores
-are resolved from the frame. `judge` then decides whether the change needs a turn.
+A module's `__setattr__` shows its real operand, as a call does (see `call_sites`). The targets of the other stores are
+resolved from the frame. `judge` then decides whether the change needs a turn.
 """
 
 from _thread import get_ident
 from time import perf_counter
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType, MethodType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch.nn import Module
 
-from ftsafe._code.expressions import ANYTHING, Action, Form, Site, constant
-from ftsafe._code.mutators import changes_its_argument, changes_its_receiver
+from ftsafe._code.expressions import ANYTHING, Action, Site, constant
 from ftsafe._code.resolver import UNKNOWN, Target, targets, value_of
 from ftsafe._models import mutexes, watching
+from ftsafe._models.budget import QUICK_SECONDS, charge, charge_for, watched_call
+from ftsafe._models.call_sites import on_call
 from ftsafe._models.calls import Call, depends_on_barriers, running_calls
 from ftsafe._models.contents import ATOMS, Sort, can_be_a_part, sort_of
-from ftsafe._models.effects import Effect, changed_by, effect_of
 from ftsafe._models.exemptions import end_addition, is_adding
 from ftsafe._models.history import histories
 from ftsafe._models.judge import Change, judge, write_anywhere
-from ftsafe._models.parts import is_a_part, notice_change, parts_of
+from ftsafe._models.parts import parts_of
+from ftsafe._models.record import is_a_part, notice_change
 from ftsafe._models.scan import possible_writes
-from ftsafe._models.watching import Code, codes, count_idle_event
+from ftsafe._models.watching import codes, count_idle_event
 from ftsafe._process.monitoring import DISABLE, frame_of
-from ftsafe._sync.request import blocks
 from ftsafe._torch.eager import never_compiled
-
-_EVENT_SECONDS, _QUICK_SECONDS, _LONGEST_JUDGEMENT = 3e-7, 1e-6, 1e-5
-"""About what an event costs, and one with a look at its operand. A longer one was a wait or a walk, and is not steady."""
-_STORES_BY_KEY = ("setattr", "__setattr__", "setitem", "__setitem__")
-_METHODS = (FunctionType, MethodType, BuiltinFunctionType, MethodDescriptorType)
-_get_blocks = blocks.get
-
-
-def _watched_call() -> Call | None:
-    """Return the innermost call that the running code is inside, if that depends on barriers."""
-    for block in _get_blocks():
-        if type(block) is Call and block.is_open and not block.is_unwatched:
-            return block
-    return None
-
-
-def _charge(call: Call, began: float) -> None:
-    _charge_for(call, _EVENT_SECONDS + min(perf_counter() - began, _LONGEST_JUDGEMENT))
-
-
-def _charge_for(call: Call, seconds: float) -> None:
-    call.overhead += seconds
-    if call.overhead > call.budget:
-        call.go_unwatched()
 
 
 @never_compiled
@@ -62,7 +38,7 @@ def _on_start(code: CodeType, offset: int) -> object:
             return DISABLE
         known = watching.watch_code(code, frame.f_globals)
     if known.is_setter:
-        if _watched_call() is not None:
+        if watched_call() is not None:
             _before_setter(frame_of(code))
         return None
     if known.is_compiled or not known.is_understood:
@@ -127,7 +103,7 @@ def _on_instruction(code: CodeType, offset: int) -> object:
         return DISABLE
     if addition is not None:
         end_addition(addition)
-    if (call := _watched_call()) is None:
+    if (call := watched_call()) is None:
         count_idle_event(known, depends_on_barriers)
     elif site is not None:
         if (
@@ -135,11 +111,11 @@ def _on_instruction(code: CodeType, offset: int) -> object:
             and (name := known.variables.get(offset))
             and call.parts.lacks(frame_of(code).f_locals.get(name))
         ):
-            _charge_for(call, _QUICK_SECONDS)
+            charge_for(call, QUICK_SECONDS)
             return None
         began = perf_counter()
         _before_instruction(call, site, frame_of(code))
-        _charge(call, began)
+        charge(call, began)
     return None
 
 
@@ -173,144 +149,9 @@ def _works_in_place(value: Any) -> bool:
     return can_be_a_part(value) and not all(map(watching.watch_callee, methods))
 
 
-@never_compiled
-def _on_call(code: CodeType, offset: int, callee: Any, first: Any) -> object:
-    if (known := codes.get(id(code))) is None or (site := known.calls.get(offset)) is None:
-        return DISABLE
-    call = _watched_call()
-    if site.is_open_ended:
-        if call is None:
-            count_idle_event(known, depends_on_barriers)
-            return None
-        function = callee.__func__ if (kind := type(callee)) is MethodType else callee
-        if id(kind) in call.parts.classes and id(callee) in call.parts.modules:
-            return None  # a layer, which is watched already
-        if type(function) is FunctionType and (inner := codes.get(id(function.__code__))) and inner.is_watched:
-            _charge_for(call, _EVENT_SECONDS)
-            return None
-        if callee is known.mutators.get(offset) and call.has_looked and call.parts.lacks(first):
-            _charge_for(call, _QUICK_SECONDS)
-            return None
-    began, is_seen = perf_counter(), False
-    if call is not None or watching.is_known(callee):
-        is_seen = watching.watch_callee(callee) if call is not None else _runs_watched_code(callee)
-    else:  # to follow callees from here would slow code that no call runs
-        count_idle_event(known, depends_on_barriers)
-        return None
-    mutex = None if is_seen else _mutex_of(callee, first)
-    effect = _reset_by(callee, first, site) or (None if is_seen or mutex else effect_of(callee, first, site))
-    if effect is None:
-        if mutex is None and not site.is_open_ended and _is_settled(site, known, is_seen):
-            return DISABLE
-    elif _is_always_harmless(effect, site, known):
-        return DISABLE
-    site.is_open_ended = True
-    if effect is not None and _changes_only_the_first(effect, callee, first, site):
-        known.mutators[offset] = callee
-    if call is not None:
-        if mutex is not None:
-            _note_mutex(call, site, mutex, callee.__name__)
-        elif effect is not None:
-            _before_effect(effect, site, frame_of(code))
-        _charge(call, began)
-    return None
-
-
-def _changes_only_the_first(effect: Effect, callee: Any, first: Any, site: Site) -> bool:
-    """Say whether the event alone is enough to judge such a call, so that the frame need not be read."""
-    spelt = _receiver_of(site) if effect.is_receiver else next(iter(site.arguments), ANYTHING)
-    is_unbound = type(callee) is MethodDescriptorType or not (effect.is_receiver or effect.name.startswith("_"))
-    is_plain = spelt.form is Form.LOCAL and watching.has_no_source(spelt)
-    return is_unbound and is_plain and type(callee) in _METHODS[2:] and effect.operand is first and not effect.others
-
-
-def _runs_watched_code(callee: Any) -> bool:
-    functions = watching.functions_behind(callee)
-    return bool(functions) and (known := codes.get(id(functions[-1].__code__))) is not None and known.is_watched
-
-
-def _is_always_harmless(effect: Effect, site: Site, known: Code) -> bool:
-    if site.target.form not in (Form.ATTRIBUTE, Form.GLOBAL) and not known.is_librarys:
-        return False
-    if effect.others:  # the libraries pass `**kwargs` on at every turn, and never with `out` in them
-        return (
-            known.is_librarys
-            and effect.operand is UNKNOWN
-            and effect.others == ((-1, "out"),)
-            and "out" not in site.keywords
-        )
-    spelt = _receiver_of(site) if effect.is_receiver else next(iter(site.arguments), ANYTHING)
-    if effect.is_receiver:
-        return bool(spelt.is_fresh)
-    # `_foreach_add_` changes what a fresh list holds, and a partial has arguments of its own.
-    return bool(spelt.is_fresh) and effect.name == site.target.last_name and not effect.name.startswith("_")
-
-
-def _is_settled(site: Site, known: Code, is_seen: bool) -> bool:
-    """Say whether a site whose callee was harmless can be switched off: the callee must be fixed by a harmless name."""
-    callee, name = site.target, site.target.last_name
-    if callee.form is Form.ATTRIBUTE:
-        owner = callee.operands[0]
-        if name in (*mutexes.TAKING, *mutexes.LEAVING):  # a lock is kept somewhere, and not made on the spot
-            return owner.form is Form.CALL and known.is_librarys
-        may_change = changes_its_receiver(name) or changes_its_argument(name)
-        return not may_change or owner.is_fresh or _is_a_package(owner) or (is_seen and known.is_librarys)
-    # The libraries keep layers and kernels in variables, and none of those is a mutator's bound method.
-    return callee.form is Form.GLOBAL or known.is_librarys or callee.is_fresh
-
-
-def _is_a_package(owner: Any) -> bool:
-    return bool(owner.form is Form.GLOBAL and owner.name in ("torch", "np", "numpy"))
-
-
-def _receiver_of(site: Site) -> Any:
-    return site.target.operands[0] if site.target.form is Form.ATTRIBUTE else ANYTHING
-
-
-def _reset_by(callee: Any, first: Any, site: Site) -> Effect | None:
-    """A constructor's stores are not watched, so one that is run again on an old object is judged here."""
-    is_reset = site.target.last_name == "__init__" and _receiver_of(site).paths and not _receiver_of(site).is_fresh
-    return Effect("__init__", getattr(callee, "__self__", first)) if is_reset else None
-
-
-def _mutex_of(callee: Any, first: Any) -> Any:
-    if type(callee) in _METHODS and getattr(callee, "__name__", "") in (*mutexes.TAKING, *mutexes.LEAVING):
-        return mutexes.mutex_behind(getattr(callee, "__self__", first))
-    return None
-
-
-def _note_mutex(call: Call, site: Site, mutex: Any, method: str) -> None:
-    if method in mutexes.LEAVING:
-        mutexes.leave(call.mutexes, mutex)
-    elif not site.arguments and not site.keywords:
-        call.mutexes.append(mutexes.Taken(get_ident(), mutex, _receiver_of(site).last_name))
-
-
-def _before_effect(effect: Effect, site: Site, frame: FrameType) -> None:
-    found, arguments, spelt = changed_by(effect, site, frame) if effect.others else [], site.arguments, ANYTHING
-    if (operand := effect.operand) is not UNKNOWN:
-        is_many = type(operand) in (list, tuple) and effect.name.startswith("_") and not effect.is_receiver
-        found += [
-            Target(each)
-            for each in (operand if is_many else [operand])
-            if can_be_a_part(each) or isinstance(each, type)
-        ]
-        spelt = _receiver_of(site) if effect.is_receiver else next(iter(arguments), ANYTHING)
-    if found:
-        key, value = ANYTHING, ANYTHING
-        if effect.name in _STORES_BY_KEY and len(arguments) > 1:
-            key, value = arguments[-2:]
-        elif effect.name in ("delattr", "__delattr__") and arguments:
-            key = arguments[-1]
-        elif effect.is_receiver and arguments and value_of(spelt, frame) is operand:
-            key, value = arguments[0], arguments[-1]
-        change = Change(frame, site, key, value, "attr" in effect.name, effect.name)
-        judge(running_calls(), change, found, spelt)
-
-
 CALLBACKS: dict[str, Any] = {
     "PY_START": _on_start,
     "PY_RETURN": _on_return,
     "INSTRUCTION": _on_instruction,
-    "CALL": _on_call,
+    "CALL": on_call,
 }

@@ -18,6 +18,7 @@ from ftsafe._code.resolver import class_attribute
 from ftsafe._errors import log, warn_and_go_on
 from ftsafe._libraries import is_third_party
 from ftsafe._models import backstop, facts, watching
+from ftsafe._models.contents import is_for_waiting
 from ftsafe._models.history import histories
 from ftsafe._models.lasting import warn_if_state_lasts
 from ftsafe._models.mutexes import Taken, WaitWithMutexes
@@ -54,7 +55,7 @@ _widening = LeafLock()
 class _Turn(Access):
     """The mode of a call that writes. What it writes only grows."""
 
-    def __init__(self, parts: Parts, writes: Set[int]) -> None:
+    def __init__(self, parts: Parts, writes: Set[object]) -> None:
         self.parts, self.reads, self.writes, self.is_read = parts, parts.keys, set(writes), False
 
     def complete(self) -> None:
@@ -88,6 +89,7 @@ class Call(Claim):
     __slots__ = ("arguments", "history", "inside", "mutexes", "options", "overhead", "parts", "signature", "target")
 
     is_inherited = True
+    mode: Access
     parts: Parts
     inside: Collection[int]
     """The ids of the objects whose calls this one covers."""
@@ -109,7 +111,7 @@ class Call(Claim):
         self.signature = (not options and history.signatures.get(entry)) or history.signature_of(entry, options)
         Claim.__init__(self, models, NOTHING, self.signature.what)
 
-    def make_wait(self, claim: Claim, frame: FrameType) -> Wait:  # type: ignore[override]
+    def make_wait(self, claim: Claim, frame: FrameType) -> Wait:
         wait = WaitWithMutexes(claim, frame)
         wait.taken = self.mutexes
         return wait
@@ -175,7 +177,7 @@ class Call(Claim):
         parts = self.parts
         tops = [module for module in [parts.root()] if isinstance(module, Module)]
         if not Tree(*tops).ids <= parts.modules.keys():
-            parts.changed[None] = True
+            parts.expire()
             self.parts = fresh = parts_of(self.history)
             fresh.complete()
             with _widening:
@@ -205,14 +207,14 @@ class Call(Claim):
 
     def hold(self, keys: Set[int], reason: str) -> tuple[Claim, ...]:
         """Return the calls that it had to pass."""
-        if not (keys := keys - self.mode.writes):  # type: ignore[attr-defined]
+        if not (keys := keys - self.mode.writes):
             return ()
 
         def widen() -> None:
             with _widening:
                 self.parts.keys.update(keys)
                 if type(self.mode) is _Turn:
-                    self.mode.writes |= keys  # type: ignore[operator]
+                    self.mode.writes |= keys
                 else:
                     self.mode, self.advice = _Turn(self.parts, keys), advice
 
@@ -229,15 +231,19 @@ class Call(Claim):
         return was_precaution
 
     def go_unwatched(self) -> None:
-        """If the barriers have made up most of the call so far, take all of the object instead, unless that would wait."""
+        """If barriers have made up most of the call so far, take all of the object instead, unless that would wait."""
         self.budget = 2 * self.overhead
         if self._is_mostly_overhead():
             wanted = writing(everything := self.parts.everything())
-            if not any(other is not self and wanted.conflicts(other.mode) for other in list(models.holders)):
+            if not any(other is not self and other.mode.conflicts(wanted) for other in list(models.holders)):
                 self.write(self._too_hot(), everything, is_known=True)
                 self.is_unwatched = True
 
     def _is_mostly_overhead(self) -> bool:
+        """A call that may be waiting for other threads keeps its barriers: a turn that it can do without could hang."""
+        given = (*(self.arguments or ()), *(self.options or {}).values())
+        if self.parts.waits_for_threads or any(is_for_waiting(type(each)) for each in given):
+            return False
         return 2 * self.overhead > monotonic() - models.holders.get(self, 0)
 
     def _too_hot(self) -> str:
@@ -264,8 +270,10 @@ class Call(Claim):
     def _close(self) -> None:
         self.inside = _NOBODY
         if self.notes:
-            for *_, claim in self.notes.additions:
-                claim and claim.release()
+            if self.notes.touched:  # an interruption came before they were walked
+                self.history.parts.expire()
+            for claim in filter(None, [claim for *_, claim in self.notes.additions]):
+                claim.release()
         self.release()
         # A context may list the claim for long, and must not keep the model alive.
         self.target = self.arguments = self.options = None  # type: ignore[assignment]
@@ -274,15 +282,18 @@ class Call(Claim):
 
     def _learn(self, has_returned: bool, messages: list[Callable[[], object]]) -> None:
         history, signature, notes, root = self.history, self.signature, self.take_notes(), id(self.target)
-        for location, keys in list(notes.touched.values()):
-            self.parts.walk_below(location, keys)
-        if self._versions and self._versions[0] is history.last_write and not self.is_unwatched:
-            if name := backstop.changed_since(self._versions[1], self.parts):
-                notes.reasons[f"{self.what} changes {name} in code that cannot be watched"] = None
-                notes.holds.add(root)
-                signature.has_written_unseen = True
-                if not self._began_alone and self._has_company() and history.is_first_warning("unseen"):
-                    messages.append(partial(warn_and_go_on, _UNSEEN.format(call=self.what, name=name)))
+        if notes.touched:
+            with history.walking:
+                for location, keys in list(notes.touched.values()):
+                    history.parts.walk_below(location, keys)
+            notes.touched = {}
+        is_unexplained = self._versions and self._versions[0] is history.last_write and not self.is_unwatched
+        if is_unexplained and self._versions and (name := backstop.changed_since(self._versions[1], self.parts)):
+            notes.reasons[f"{self.what} changes {name} in code that cannot be watched"] = None
+            notes.holds.add(root)
+            signature.has_written_unseen = True
+            if not self._began_alone and self._has_company() and history.is_first_warning("unseen"):
+                messages.append(partial(warn_and_go_on, _UNSEEN.format(call=self.what, name=name)))
         if self.is_unwatched and self._began_alone:  # it goes on so until it takes longer than the barriers did
             is_hot = monotonic() - models.holders.get(self, 0) < signature.overhead
         else:

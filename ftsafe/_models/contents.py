@@ -5,7 +5,7 @@ import logging
 import queue
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from contextvars import ContextVar
 from enum import Enum, IntEnum, auto
@@ -68,6 +68,12 @@ def _sort_of(kind: type) -> Sort:
     return Sort.CONTAINER if issubclass(kind, _CONTAINERS) else Sort.HELPER
 
 
+def is_for_waiting(kind: type) -> bool:
+    """Say whether threads wait for each other through such an object, in a way that the wait-for graph cannot see."""
+    waits = (threading.Barrier, threading.Condition, threading.Event, threading.Thread, queue.Queue, queue.SimpleQueue)
+    return issubclass(kind, (*waits, Executor)) or str(kind.__module__).startswith("multiprocessing")
+
+
 def can_be_a_part(value: object) -> bool:
     return sort_of(type(value)) > Sort.FUNCTION
 
@@ -93,20 +99,28 @@ def length_of(container: Any) -> int:
 
 def items_of(container: Any, last: int | None = None) -> list[Any]:
     """Return a container's items or, if it keeps them in order, perhaps only the `last` that were added."""
+    return _listed(container, dict.values, last)
+
+
+def entries_of(container: Any, last: int | None = None) -> list[tuple[Any, Any]]:
+    """`items_of`, each with its key or position."""
+    if issubclass(type(container), dict):
+        return _listed(container, dict.items, last)
+    items = items_of(container, last)
+    return list(enumerate(items, length_of(container) - len(items)))
+
+
+def _listed(container: Any, view: Callable[[Any], Any], last: int | None) -> list[Any]:
     base: Any = next(base for base in _CONTAINERS if issubclass(type(container), base))
     while True:
-        items = dict.values(container) if base is dict else container
         try:
             if last is None or base in (set, frozenset):
-                return list(items if base is dict else base.__iter__(items))
-            return list(
-                items[-last:]
-                if base is tuple
-                else islice(reversed(items) if base is dict else base.__reversed__(items), last)
-            )
+                return list(view(container) if base is dict else base.__iter__(container))
+            if base is tuple:
+                return list(tuple.__getitem__(container, slice(-last, None)))
+            return list(islice(reversed(view(container)) if base is dict else base.__reversed__(container), last))[::-1]
         except RuntimeError as error:  # another thread has changed it
             pass_on_interruption(error)
-            last = None
 
 
 def attributes_in(holder: Any) -> Iterable[tuple[str, Any]]:

@@ -24,7 +24,7 @@ from ftsafe._process.interrupts import suppress
 from ftsafe._torch.tensors import written_arguments
 
 _NORMS = {"batch_norm", "instance_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
-"""They update their fourth and fifth arguments if the sixth is true, and neither their names nor their schemas say so."""
+"""They update their fourth and fifth arguments if the sixth is true, which neither name nor schema says."""
 _outputs: dict[str, int] = {}
 
 

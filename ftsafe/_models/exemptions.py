@@ -22,7 +22,8 @@ from ftsafe._libraries import is_from_a_library, is_third_party
 from ftsafe._models import mutexes, watching
 from ftsafe._models.calls import Call, running_calls
 from ftsafe._models.contents import Sort, is_data, items_of, sort_of
-from ftsafe._models.parts import TABLES, Path
+from ftsafe._models.parts import Path
+from ftsafe._models.record import TABLES
 from ftsafe._patching.redirect import unredirected
 from ftsafe._patching.side_table import SideTable
 from ftsafe._sync import request
@@ -74,7 +75,8 @@ def end_addition(store: Site) -> None:
         if type(block) is Call and (notes := block.notes) and notes.additions:
             for entry in reversed(notes.additions.copy()):
                 if entry[0] == get_ident() and entry[2] is store:
-                    entry[3] and entry[3].release()
+                    if entry[3] is not None:
+                        entry[3].release()
                     notes.additions.remove(entry)
                     break
 
@@ -254,7 +256,15 @@ class _Search:
         for value in listing.kept:
             (uses.kept if value.form is Form.ATTRIBUTE else uses.viewed).update(path[-1] for path in value.paths)
         self.pending += [(inner, namespace, enclosed) for inner in code.co_consts if isinstance(inner, CodeType)]
+        stored_from: dict[str, str] = {}
         for site in listing.sites:
+            if site.action is Action.STORE_ATTRIBUTE and site.value.form is Form.LOCAL:
+                stored_from[site.value.name] = site.key.name
+            elif stored_from and site.action is not Action.LOAD:  # a list that it made, stored and goes on filling
+                changed = (
+                    site.target.operands[0] if site.action is Action.CALL and site.target.operands else site.target
+                )
+                uses.changed_in_place.add(stored_from.get(changed.last_name, ""))
             uses.changed_in_place.update(path[-1] for paths, name, _ in changes_at(site) if not name for path in paths)
             if site.action is Action.OPERATE:
                 uses.changed_in_place.add(site.target.last_name)

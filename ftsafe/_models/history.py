@@ -67,7 +67,8 @@ class History:
 
     def signature_of(self, entry: str, options: Mapping[str, object]) -> Signature:
         given = [(name, True) if value is True else name for name, value in options.items() if value is not None]
-        if (signature := self.signatures.get(key := (entry, *given) if given else entry)) is None:
+        key: object = (entry, *given) if given else entry
+        if (signature := self.signatures.get(key)) is None:
             if len(self.signatures) >= _MOST_SIGNATURES:
                 key, options = (
                     (entry, None),
@@ -106,7 +107,7 @@ histories = _Histories()
 
 
 def turns_taken() -> list[dict[str, Any]]:
-    """Return a record for each class of which objects that took turns are gone, and for each living one that was called.
+    """Return a record for each living object that was called. Those that are gone have one for each class.
 
     A call counts if it needed anything to itself, whether or not anybody had to wait.
     """

@@ -7,15 +7,20 @@ from typing import Any
 
 from ftsafe._code.expressions import ANYTHING, Action, Expression, Form, Site
 from ftsafe._code.mutators import ACCUMULATING
-from ftsafe._code.resolver import UNKNOWN, Target, attribute_of, class_attribute, targets, value_of
+from ftsafe._code.resolver import UNKNOWN, Target, attribute_of, class_attribute, is_plain_key, targets, value_of
 from ftsafe._libraries import is_from_a_library
 from ftsafe._models import exemptions, facts, watching
 from ftsafe._models.calls import Call, running_calls
 from ftsafe._models.contents import Sort, attributes_in, can_be_a_part, is_data, items_of, key_of, length_of, sort_of
-from ftsafe._models.parts import TABLES, Location, Path
+from ftsafe._models.parts import Location, Path
+from ftsafe._models.record import TABLES
 from ftsafe._models.scan import reason_for
 from ftsafe._models.unchanged import Store
 
+_FOR_THE_CALLER = (
+    *(f"torch.nn.{name}" for name in ("modules.module", "modules.container", "init", "functional", "utils.convert_")),
+    *("torch.utils.", "torch.optim.", "torch.overrides"),
+)
 _MOST_SEARCHED = 512
 _MOST_NEW_ITEMS = 64
 
@@ -210,10 +215,10 @@ def _note_new_parts(call: Call, change: Change, location: Location, key: Any) ->
     touched = call.take_notes().touched
     _, items = touched.setdefault(id(location.value), (location, []))
     # What is added to a large container is found at its end. What is put in the middle has to be named.
-    if items is not None and location.value is owner and not change.method and not change.is_attribute:
-        if sort_of(type(owner)) is Sort.CONTAINER and not (change.site and change.site.is_deletion):
-            is_named = key is not UNKNOWN and len(items) < _MOST_NEW_ITEMS
-            touched[id(owner)] = location, [*items, key] if is_named else None
+    is_item = location.value is owner and not (change.method or change.is_attribute)
+    if items is not None and is_item and not (change.site and change.site.is_deletion):
+        is_named = is_plain_key(key) and len(items) < _MOST_NEW_ITEMS
+        touched[id(owner)] = location, [*items, key] if is_named else None
 
 
 def _store_again(call: Call, store: Store) -> None:
@@ -240,10 +245,6 @@ def _origin_of(frame: FrameType) -> FrameType:
     ):
         frame = frame.f_back
     return frame
-
-
-_FOR_THE_CALLER = ("torch.nn.modules.module", "torch.nn.modules.container", "torch.nn.init", "torch.nn.functional")
-_FOR_THE_CALLER += ("torch.nn.utils.convert_parameters", "torch.utils.", "torch.optim.", "torch.overrides")
 
 
 def _is_update_by(origin: FrameType) -> bool:

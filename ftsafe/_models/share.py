@@ -76,7 +76,7 @@ def takes_turns(model: Any, /, **options: Any) -> list[str]:
     """
     check_model(model, "takes_turns")
     history = histories[model]
-    (parts := Parts(None, reference_to(model))).complete()
+    (parts := Parts(reference_to(model))).complete()
     names = {name for name, value in options.items() if value is not None}
     flags = {name for name, value in options.items() if value is True}
     known = [each for each in list(history.signatures.values()) if names <= each.names and flags == each.flags & names]

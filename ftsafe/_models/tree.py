@@ -47,7 +47,7 @@ def top_modules(root: Any) -> list[Module]:
     if is_pipeline(root) or not can_be_a_part(root):
         held = list(own_attributes(root).values())
     else:
-        (parts := Parts(None, reference_to(root))).complete()
+        (parts := Parts(reference_to(root))).complete()
         held = [reference() for reference in parts.modules.values()]
     return [value for value in held if issubclass(type(value), Module)]
 

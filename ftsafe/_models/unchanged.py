@@ -58,7 +58,7 @@ class Store(NamedTuple):
         if kind not in (tuple, list, dict) or len(old) != len(new) or not depth or not (new or kind is tuple):
             return False
         pairs = zip(*([*each.copy().items()] if kind is dict else each[:] for each in (old, new)), strict=False)
-        is_equal = all(self._is_as_good(*pair, is_only_replaced, depth - 1) for pair in pairs)
+        is_equal = all(self._is_as_good(one, other, is_only_replaced, depth - 1) for one, other in pairs)
         return is_equal and (kind is tuple or is_only_replaced())
 
     def make(self) -> None:

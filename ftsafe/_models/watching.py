@@ -75,6 +75,8 @@ class Code:
         """For the instructions that store on a plain variable, its name."""
         self.mutators: dict[int, object] = {}
         """For the calls that have changed their first argument and nothing else, the callee."""
+        self.harmless: dict[int, object] = {}
+        """For the calls whose callee may vary, the last one in C that changes nothing."""
         self.idle_events = 0
 
     def find_sites(self, code: CodeType) -> None:
@@ -84,22 +86,18 @@ class Code:
                 self.calls[site.offset] = site
             elif _needs_a_barrier(site):
                 self.instructions[site.offset] = site
-                is_store = site.action in (Action.STORE_ITEM, Action.STORE_ATTRIBUTE, Action.OPERATE)
-                if (
-                    is_store
-                    and site.target.form is Form.LOCAL
-                    and has_no_source(site.target)
-                    and can_read_variables(code)
-                ):
-                    self.variables[site.offset] = site.target.name
+                store = site.update or site
+                is_store = store.action in (Action.STORE_ITEM, Action.STORE_ATTRIBUTE, Action.OPERATE)
+                if is_store and has_no_source(store.target) and can_read_variables(code):
+                    self.variables[site.offset] = store.target.name
                 if site.action is not Action.LOAD and site.next_offset >= 0:
                     self.after_additions[site.next_offset] = site
         self.events = ("CALL",) * bool(self.calls) + ("INSTRUCTION",) * bool(self.instructions)
 
 
-def has_no_source(variable: Expression) -> bool:
-    """Say that the code does not show it to come from an attribute."""
-    return all(len(path) == 1 for path in variable.paths)
+def has_no_source(operand: Expression) -> bool:
+    """Say whether it is a variable that the code does not show to come from an attribute."""
+    return operand.form is Form.LOCAL and all(len(path) == 1 for path in operand.paths)
 
 
 def _needs_a_barrier(site: Site) -> bool:

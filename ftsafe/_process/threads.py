@@ -1,4 +1,4 @@
-"""What the kernel says of this process's threads. Only Linux tells them apart; elsewhere the process stands for each."""
+"""What the kernel says of this process's threads. Outside Linux, the whole process stands for each."""
 
 import sys
 import time

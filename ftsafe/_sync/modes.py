@@ -18,7 +18,7 @@ class Mode:
         raise NotImplementedError
 
     def complete(self) -> None:
-        """Work out what is costly to know. This is called, outside the mutex, before it meets another request's mode."""
+        """Work out what is costly to know. It is called, outside the mutex, before the mode meets another's."""
 
 
 class Access(Mode):

@@ -20,7 +20,7 @@ class _Upgrade(Claim):
         self.waited: Wait | None = None
         super().__init__(holder.lock, writing(things), holder.what)
 
-    def make_wait(self, claim: Claim, frame: FrameType) -> Wait:  # type: ignore[override]
+    def make_wait(self, claim: Claim, frame: FrameType) -> Wait:
         self.waited = self._holder.make_wait(claim, frame)
         return self.waited
 

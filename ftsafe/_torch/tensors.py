@@ -43,7 +43,7 @@ def version_of(tensor: Any) -> int:
 
 
 def written_arguments(operator: Any) -> list[tuple[int, str]]:
-    """Return the position and name of each argument that an operator of `torch.ops`, or a custom one, says it writes."""
+    """Return the position and name of each argument that an operator says it writes. It may be a custom one."""
     kind = type(operator)
     if kind.__name__ == "CustomOpDef":
         return written_arguments(operator._opoverload)

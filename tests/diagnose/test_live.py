@@ -65,6 +65,7 @@ def test_a_wait_is_seen_while_it_lasts_and_counted_and_logged_after(lock, caplog
 
 def test_timeouts_and_stalls_are_counted_and_logged(lock, caplog, monkeypatch):
     monkeypatch.setenv("FTSAFE_STALL_TIMEOUT", "0.2")
+    monkeypatch.setenv("FTSAFE_ON_STALL", "warn")
     with HeldBlock(lock, EXCLUSIVE, "a block"):
         assert isinstance(spawn(enter, lock, timeout=0.01).exception(LIMIT), TimeoutError)
         done = threading.Event()
@@ -136,8 +137,8 @@ def test_a_models_turns_are_counted_and_each_reason_is_logged_once(caplog):
     (registry := CollectorRegistry()).register(ftsafe.PrometheusCollector())
     counting = ftsafe.share(Counting())
     for _ in range(3):
-        counting.count()
         counting.read()
+        counting.count()
     [record] = [each for each in json.loads(json.dumps(ftsafe.stats()))["models"] if each["model"] == "Counting"]
     assert record["turns"] == [{"call": "count()", "count": 3, "reasons": ["Counting stores calls in count()"]}]
     assert registry.get_sample_value("ftsafe_model_turns_total", {"model": "Counting", "call": "count()"}) == 3

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import ftsafe
-from ftsafe._models import barriers, watching
+from ftsafe._models import barriers, call_sites, watching
 from ftsafe._models.calls import models
 from support import LIMIT, NO_STALLS, elsewhere, run_program, spawn, wait_until
 
@@ -52,10 +52,8 @@ def model_with(body):
     """`body` runs only for inputs that are not None."""
     namespace = {**globals(), "heapq": heapq, "functools": functools}
     lines = "".join(f"   {line}\n" for line in body.split(";"))
-    exec(
-        f"class Made(Parts):\n registry = {{}}\n def forward(self, x):\n  if x is not None:\n{lines}  return self.layer(x)",
-        namespace,
-    )
+    head = "class Made(Parts):\n registry = {}\n def forward(self, x):\n  if x is not None:\n"
+    exec(f"{head}{lines}  return self.layer(x)", namespace)
     return ftsafe.share(namespace["Made"]().requires_grad_(False))
 
 
@@ -131,6 +129,7 @@ def turns_of(model):
         "record = self.records[2999];record.value = x",
         "self.records[len(x) + 1].value = x",
         "self.box.__init__(count=3)",
+        "for step in (len, self.items.append):; self.local.step = step; self.local.step('a')",
         "self.total = self.total[1:]",
         pytest.param(
             "".join(f"x.shape and self.table.get({n}, x).dim;" for n in range(300)) + "self.box.far = 1", id="far"
@@ -317,7 +316,8 @@ def test_a_read_only_call_meets_no_barrier_once_its_kind_has_been_seen(monkeypat
     model = model_with("y = {};y[0] = x * 2;z = x * 2;z += 1;self.layers[:1];if x.dim() > 1:; self.kept = x")
     model(ONES), model(ONES)
     met = []
-    monkeypatch.setattr(barriers, "_watched_call", lambda: met.append(sys._getframe(2).f_code.co_qualname))
+    for module in (barriers, call_sites):
+        monkeypatch.setattr(module, "watched_call", lambda: met.append(sys._getframe(2).f_code.co_qualname))
     model(ONES)
     assert met == []
 

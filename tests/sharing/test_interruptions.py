@@ -50,6 +50,13 @@ def test_no_call_waits_for_one_that_was_interrupted_and_no_interruption_is_lost(
             rang.append(True)
             raise {error}
 
+        def call_until_interrupted():
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 4e-4))
+            for x in range(10**9):
+                model(x)
+                if rang or not signal.getitimer(signal.ITIMER_REAL)[0]:
+                    return
+
         def call_others():
             while True:
                 model(random.randrange(3))
@@ -65,11 +72,7 @@ def test_no_call_waits_for_one_that_was_interrupted_and_no_interruption_is_lost(
                 threading.Thread(target=call_others, daemon=True).start()
             rang = []
             try:
-                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 4e-4))
-                for x in range(10**9):
-                    model(x)
-                    if rang or not signal.getitimer(signal.ITIMER_REAL)[0]:
-                        break
+                call_until_interrupted()
                 lost += bool(rang)
             except {error}:
                 pass

@@ -175,10 +175,11 @@ def test_a_call_waits_for_weights_that_were_loaded_by_hand(queued):
 
 
 def test_a_chained_offload_waits_for_the_model_that_it_evicts(parked, queued):
-    first, hook = cpu_offload_with_hook(nn.Sequential(nn.Linear(2, 2)), CPU)
+    first, hook = cpu_offload_with_hook(nn.Sequential(nn.Linear(2, 2)), torch.device("meta"))
     second, _ = cpu_offload_with_hook(nn.Linear(2, 2), CPU, prev_module_hook=hook)
-    hook.hook.execution_device, hook.offload = CPU, first.double  # stands for a move to another device
-    with parked(first[0], lambda: first(torch.ones(2))):
+    hook.offload = first.double  # stands for the move, which nothing can make from that device
+    first(ones := torch.ones(2, device="meta")), first(ones)
+    with parked(first[0], lambda: first(ones)):
         waiting = queued(lambda: second(torch.ones(2)))
     assert waiting.result(LIMIT).shape == (2,)
 

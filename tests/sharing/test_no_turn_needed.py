@@ -109,6 +109,7 @@ def test_it_runs_beside_a_call_in_flight_from_the_first_time(parked, body):
         "self.scale = 2",
         "self.stack = [];self.stack.append(x)",
         "self.total = [0];self.total[0] = x",
+        "total = [0];self.total = total;total[0] = x",
         "self.scratch = torch.zeros(2)",
         "self.steps += 1;y = self.position()",
         "self.steps += 1;y = getattr(self, 'ste' + 'ps'[:len(x)])",

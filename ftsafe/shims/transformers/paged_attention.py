@@ -44,9 +44,7 @@ def _switching_for_itself(switch: Function, prepare: Callable[[], None]) -> Func
         own = _switched[manager]
         with alone_in(model, what="a continuous-batching manager's switch of attention"):
             own.clear()
-            configs = (
-                each for each in Parts(None, lambda: model).living() if facts.has_base(type(each), facts.configs)
-            )
+            configs = (each for each in Parts(lambda: model).living() if facts.has_base(type(each), facts.configs))
             before = [(each, vars(each).get(_STORED)) for each in configs]
             try:
                 switch(manager, model, *args, **kwargs)
