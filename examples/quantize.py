@@ -115,6 +115,8 @@ def quantize(model, token_ids, output, workers, device="cpu", max_shard_size="10
 
         def stream():
             for name, tensor in (model.state_dict() | state).items():
+                if name == "lm_head.weight" and model.config.tie_word_embeddings:
+                    continue  # the loader restores it, which save_sharded cannot know of a stream
                 yield name, expand(**load_file(tensor)).to(dtype) if isinstance(tensor, Path) else tensor
 
         ftsafe.save_sharded(stream(), output, max_shard_size, workers=workers or 1)

@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from ftsafe.checkpoint import disk
+
 _CODES_BY_NAME = {
     "bool": "BOOL",
     "bfloat16": "BF16",
@@ -32,9 +34,7 @@ DTYPE_CODES = {getattr(torch, name): code for name, code in _CODES_BY_NAME.items
 RESERVED_NAME = "__metadata__"
 _LARGEST_HEADER = 100_000_000  # that safetensors will read
 _CHUNK = 1 << 20
-
-# Not os.posix_fallocate: where the file system lacks the call, that one writes to every block instead.
-_fallocate = getattr(ctypes.CDLL(None), "fallocate64", None) if sys.platform == "linux" else None
+_FLUSH_EVERY = 8 << 20
 
 
 def write_file(path: Path, tensors: dict[str, Any], fsync: bool) -> None:
@@ -46,16 +46,19 @@ def write_file(path: Path, tensors: dict[str, Any], fsync: bool) -> None:
     header = _header(tensors, names)
     try:
         with open(path, "xb") as file:
-            if _fallocate:  # only for speed, so a refusal does not matter
-                size = len(header) + sum(tensor.nbytes for tensor in tensors.values())
-                _fallocate(file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size))
-            file.write(header)
+            disk.reserve(file.fileno(), len(header) + sum(tensor.nbytes for tensor in tensors.values()))
+            unflushed = file.write(header)
             for name in names:
-                tensor = _laid_out(tensors.pop(name))
-                file.write(_memory_of(tensor))
+                tensor = laid_out(tensors.pop(name))
+                memory = memory_of(tensor)
+                for start in range(0, len(memory), _FLUSH_EVERY):
+                    unflushed += file.write(memory[start : start + _FLUSH_EVERY])
+                    if fsync and unflushed >= _FLUSH_EVERY:
+                        disk.start_flushing(file.fileno())
+                        unflushed = 0
             if fsync:
                 file.flush()
-                os.fsync(file.fileno())
+                disk.flush(file.fileno())
     except OSError as error:
         error.filename = str(path)
         raise
@@ -63,8 +66,8 @@ def write_file(path: Path, tensors: dict[str, Any], fsync: bool) -> None:
 
 def chunks_of(tensor: Any) -> Iterator[bytes]:
     """Yield the bytes that a host tensor would have in a file."""
-    tensor = _laid_out(tensor)
-    memory = _memory_of(tensor)
+    tensor = laid_out(tensor)
+    memory = memory_of(tensor)
     for start in range(0, len(memory), _CHUNK):
         yield memory[start : start + _CHUNK].tobytes()
 
@@ -77,11 +80,11 @@ def chunks_in_file(path: Path, name: str) -> Iterator[bytes]:
             yield file.read(min(_CHUNK, end - start))
 
 
-def _laid_out(tensor: Any) -> Any:
+def laid_out(tensor: Any) -> Any:
     return tensor.resolve_conj().resolve_neg().contiguous()
 
 
-def _memory_of(tensor: Any) -> memoryview:
+def memory_of(tensor: Any) -> memoryview:
     """Return the bytes of a contiguous host tensor, without a copy. They are valid only while it lives."""
     if not tensor.nbytes:
         return memoryview(b"")

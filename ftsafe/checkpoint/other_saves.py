@@ -5,6 +5,8 @@ nothing depends on it. A staging folder's name says who owns it, and it is remov
 gone. Saves may write side by side, and only the switch is exclusive: a save raises a flag in its own staging folder,
 and goes on if it then sees no other. A flag ends with its owner, so there is no stale lock for two waiters to break.
 
+Since turns are not needed for safety, a save stops waiting for one that has stalled, which may be waiting for it.
+
 An owner on another machine, or from before a reboot, counts as gone once its folder has been idle for a day.
 """
 
@@ -16,10 +18,13 @@ import socket
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+from ftsafe._overrides.overrides import Overrides
+from ftsafe._sync import request
 
 _PREFIX = ".ftsafe-staging-"
 _FLAG = "switching"
@@ -27,6 +32,8 @@ _ABANDONED_AFTER = 24 * 3600
 """Seconds without a write, after which a save whose owner cannot be checked is given up for dead."""
 _PATIENCE = 120
 """Seconds to wait for another save's switch, which is a few renames, before refusing."""
+_STALLED_AFTER = 30
+"""Seconds without a write by the save whose turn it is, after which the next goes ahead beside it."""
 _random = random.SystemRandom()  # the program's seeded generator is not ours to advance
 
 
@@ -48,6 +55,19 @@ class _Owner(NamedTuple):
         except (OSError, ValueError) as error:
             return isinstance(error, ProcessLookupError)
         return False
+
+
+class Saving(Overrides):
+    """Marks a request, and the work that it hands off, as being inside a save to `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = os.path.realpath(folder)
+        if any(isinstance(block, Saving) and block._folder == self._folder for block in request.current()):
+            raise RuntimeError(
+                f"save_sharded was called for {str(folder)!r} from inside a save to that folder, which would replace "
+                "this checkpoint. Save to another folder"
+            )
 
 
 @contextmanager
@@ -96,8 +116,11 @@ def switching_alone(staging: Path) -> Iterator[None]:
 
 
 def _others(staging: Path) -> list[Path]:
-    names = os.listdir(staging.parent)
-    return [staging.with_name(name) for name in names if name.startswith(_PREFIX) and name != staging.name]
+    return [other for other in _stagings_in(staging.parent) if other != staging]
+
+
+def _stagings_in(folder: Path) -> list[Path]:
+    return [folder / name for name in os.listdir(folder) if name.startswith(_PREFIX)]
 
 
 def _is_flagged(staging: Path) -> bool:
@@ -110,12 +133,14 @@ def _is_flagged(staging: Path) -> bool:
 def _is_abandoned(other: Path, mine: Path) -> bool:
     me, owner = _owner_of(mine), _owner_of(other)
     assert me is not None
-    if me.lock == "locked" if owner is None else owner.has_ended(me):  # release 0.1 named no owner
-        return True
+    return (owner is not None and owner.has_ended(me)) or time.time() - _last_write(other) > _ABANDONED_AFTER
+
+
+def _last_write(staging: Path) -> float:
     try:
-        return time.time() - max(path.stat().st_mtime for path in (other, *other.iterdir())) > _ABANDONED_AFTER
-    except OSError:  # it is changing under us, so it is in use
-        return False
+        return max(path.stat().st_mtime for path in (staging, *staging.iterdir()))
+    except OSError:  # it is changing under us
+        return time.time()
 
 
 def _owner_of(staging: Path) -> _Owner | None:
@@ -135,7 +160,7 @@ def _whereabouts() -> tuple[str, str]:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[bool]:
-    """Take the kernel's lock, which a killed writer does not leave behind. Yield whether the file system has one."""
+    """Take the kernel's lock, which a killed writer does not leave behind. Yield whether this save has it."""
     with ExitStack() as stack:
         is_locked = False
         if sys.platform != "win32":
@@ -144,7 +169,21 @@ def _locked(folder: Path) -> Iterator[bool]:
             descriptor = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, descriptor)
             with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                is_locked = _wait_for_turn(folder, lambda: fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB))
+            if is_locked:
                 stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child may still have it open
-                is_locked = True
         yield is_locked
+
+
+def _wait_for_turn(folder: Path, lock: Callable[[], None]) -> bool:
+    progress, deadline = None, 0.0
+    while True:
+        with suppress(BlockingIOError):
+            lock()
+            return True
+        if time.monotonic() >= deadline:
+            before, progress = progress, {staging: _last_write(staging) for staging in _stagings_in(folder)}
+            if progress == before:
+                return False
+            deadline = time.monotonic() + _STALLED_AFTER
+        time.sleep(0.01)

@@ -3,10 +3,13 @@
 The caller's thread alone decides what goes into which shard, so the files do not depend on the worker count.
 """
 
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from collections.abc import Hashable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
+from threading import Thread
 from typing import Any, NamedTuple, Self
 
+from ftsafe.checkpoint.aliases import identity_of
 from ftsafe.checkpoint.file_format import chunks_in_file, chunks_of, write_file
 
 
@@ -23,53 +26,72 @@ class ShardOptions(NamedTuple):
     fsync: bool
 
 
+class _Stored(NamedTuple):
+    shard: int
+    form: tuple[Any, Any]
+    """The dtype and the shape."""
+    identity: Hashable
+
+
 class ShardWriter:
     """At most `workers` shards are in memory, counting the one being filled."""
 
-    def __init__(self, folder: Path, options: ShardOptions, rank: int = 0) -> None:
+    def __init__(self, folder: Path, options: ShardOptions, restored: frozenset[str], rank: int = 0) -> None:
         self._folder = folder
         self._options = options
         self._rank = rank
-        self._threads = ThreadPoolExecutor(options.workers, thread_name_prefix="ftsafe-save")
+        self._restored = restored
+        self._threads: list[Thread] = []
         self._writes: list[Future[None]] = []
         self._writing: set[Future[None]] = set()
         self._shards: list[Shard] = []
         self._tensors: dict[str, Any] = {}
         self._nbytes = 0
-        self._stored: dict[str, tuple[int, Any, Any]] = {}  # the shard's number, the dtype and the shape
+        self._stored: dict[str, _Stored] = {}
         self.ties: dict[str, str] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        for write in self._writing:
+            write.cancel()
+        for thread in self._threads:
+            thread.join()
 
     def add(self, name: str, tensor: Any, alias_of: str | None) -> None:
-        """Store a tensor, unless what this writer stored as `alias_of` equals it in every byte."""
+        """Store a tensor. It is tied if `alias_of` equals it in every byte, and then left out if it is `restored`."""
         tensor = tensor.cpu()  # here, so that the copy is ordered after the caller's stream
         if alias_of in self._stored and self._has_stored(alias_of, tensor):
             self.ties[name] = alias_of
-            return
+            if name in self._restored:
+                return
         if self._tensors and self._nbytes + tensor.nbytes > self._options.max_size:
             self._start_writing()
+            self._wait_until_fewer_than(self._options.workers)
         self._tensors[name] = tensor
-        self._stored[name] = len(self._shards), tensor.dtype, tensor.shape
+        self._stored[name] = _Stored(len(self._shards), (tensor.dtype, tensor.shape), identity_of(tensor))
         self._nbytes += tensor.nbytes
         if self._nbytes >= self._options.max_size:
+            self._start_writing()
+            self._wait_until_fewer_than(self._options.workers)
+
+    def start_last_shard(self) -> None:
+        if self._tensors:
             self._start_writing()
 
     def finish(self) -> list[Shard]:
         """Return the shards once all are written."""
-        if self._tensors:
-            self._start_writing()
+        self.start_last_shard()
         self._wait_until_fewer_than(1)
         return self._shards
 
     def _has_stored(self, name: str, tensor: Any) -> bool:
-        number, dtype, shape = self._stored[name]
-        if (dtype, shape) != (tensor.dtype, tensor.shape):
+        number, form, identity = self._stored[name]
+        if form != (tensor.dtype, tensor.shape):
             return False
+        if identity == identity_of(tensor):  # never in a stream, whose tensors are copies
+            return True
         if name in self._tensors:
             stored = chunks_of(self._tensors[name])
         else:
@@ -81,12 +103,31 @@ class ShardWriter:
         shard = Shard(f"{self._rank}-{len(self._shards)}.part", tuple(self._tensors), self._nbytes)
         self._shards.append(shard)
         tensors, self._tensors, self._nbytes = self._tensors, {}, 0
-        self._writes.append(self._threads.submit(write_file, self._folder / shard.file, tensors, self._options.fsync))
-        self._writing.add(self._writes[-1])
-        self._wait_until_fewer_than(self._options.workers)
+        write: Future[None] = Future()
+        self._writes.append(write)
+        self._writing.add(write)
+        arguments = write, self._folder / shard.file, tensors, self._options.fsync
+        # Not an executor's: those take no work once the main thread has ended.
+        thread = Thread(target=_write, args=arguments, name="ftsafe-save")
+        try:
+            thread.start()
+        except RuntimeError:  # there are no more threads to be had, as at exit on some Pythons
+            _write(*arguments)
+        else:
+            self._threads.append(thread)
 
     def _wait_until_fewer_than(self, count: int) -> None:
         while len(self._writing) >= count:
             done, self._writing = wait(self._writing, return_when=FIRST_COMPLETED)
             for future in done:
                 future.result()
+
+
+def _write(write: Future[None], path: Path, tensors: dict[str, Any], fsync: bool) -> None:
+    if write.set_running_or_notify_cancel():
+        try:
+            write_file(path, tensors, fsync)
+        except BaseException as error:
+            write.set_exception(error)
+        else:
+            write.set_result(None)

@@ -1,22 +1,26 @@
 """The caller's tensors, one at a time: checked, safe to keep until they are written, and with aliases marked.
 
+A stream's tensors are copied as they come. Those of a state dict or a model are written from where they lie, so each
+is looked at before the first is read and again after the last: if none has changed, they are of one moment.
+
 An alias is only a hint of a tie, since memory can change without torch seeing it. The writer compares the bytes.
 In a stream, tensors made under `inference_mode` are never taken for ties.
 """
 
-import sys
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from ftsafe._torch import names
+from ftsafe.checkpoint.aliases import identity_of, is_distributed, local_part
+from ftsafe.checkpoint.checksums import sample_of
 from ftsafe.checkpoint.file_format import DTYPE_CODES, RESERVED_NAME
+from ftsafe.checkpoint.models import Model
+from ftsafe.checkpoint.staging import STEM
 
-_AT_REST: tuple[type, ...] = (dict, OrderedDict, list, tuple, type({}.items()), type(OrderedDict().items()))
-"""Reading these runs none of the caller's code. Any other mapping or collection may make its tensors on demand."""
+_BATCH_NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class Entry(NamedTuple):
@@ -26,12 +30,46 @@ class Entry(NamedTuple):
     """An earlier name for the same view of the same memory, if there is one."""
 
 
-def entries_of(tensors: Any, *, on_ranks: bool) -> Iterator[Entry]:
-    if not isinstance(tensors, Iterable) or isinstance(tensors, str | torch.Tensor | torch.nn.Module):
-        raise TypeError(
-            f"tensors must be a state dict or an iterable of (name, tensor) pairs, not {type(tensors).__name__}"
-        )
-    is_stream = type(tensors) not in _AT_REST
+class Source:
+    def __init__(self, tensors: Any, *, on_ranks: bool) -> None:
+        self.model = Model(tensors) if isinstance(tensors, torch.nn.Module) else None
+        self.stem = self.model.stem if self.model else STEM
+        self.restored = self.model.restored if self.model else frozenset()
+        if self.model:
+            tensors = self.model.state
+        elif not isinstance(tensors, Iterable) or isinstance(tensors, str | torch.Tensor):
+            raise TypeError(
+                "tensors must be a model, a state dict or an iterable of (name, tensor) pairs, "
+                f"not {type(tensors).__name__}"
+            )
+        is_stream = not _is_at_rest(tensors)
+        entries = _entries_of(tensors, is_stream, on_ranks)
+        self._watched = [] if is_stream else [(entry, _state_of(entry.tensor)) for entry in list(entries)]
+        self.entries = entries if is_stream else (entry for entry, _ in self._watched)
+
+    def may_differ(self, name: str) -> bool:
+        """Say whether DDP lets this tensor differ between ranks."""
+        return name in self.model.buffers if self.model else name.rpartition(".")[2] in _BATCH_NORM_STATISTICS
+
+    def check_unchanged(self) -> None:
+        for entry, state in self._watched:
+            if _state_of(entry.tensor) != state:
+                raise RuntimeError(
+                    f"{entry.name!r} changed during the save, which was dropped because it could mix two steps. "
+                    "Let the save end before the next step, or pass it clones"
+                )
+
+
+def _is_at_rest(tensors: Any) -> bool:
+    """Say whether reading it runs none of the caller's code. Anything else may make its tensors on demand."""
+    kind = type(tensors)
+    if isinstance(tensors, dict):
+        readers = ("items", "__iter__", "__getitem__")
+        return all(getattr(kind, name) in (getattr(dict, name), getattr(OrderedDict, name)) for name in readers)
+    return kind in (list, tuple, type({}.items()), type(OrderedDict().items()))
+
+
+def _entries_of(tensors: Any, is_stream: bool, on_ranks: bool) -> Iterator[Entry]:
     names: set[str] = set()
     first_names: dict[Hashable, str] = {}
     for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:
@@ -41,7 +79,7 @@ def entries_of(tensors: Any, *, on_ranks: bool) -> Iterator[Entry]:
         _check_name(name, names)
         _check_tensor(name, tensor, on_ranks)
         names.add(name)
-        identity = _identity(tensor, is_stream)
+        identity = _identity_in_a_stream(tensor) if is_stream else identity_of(tensor)
         tensor = tensor.detach()
         if is_stream and is_distributed(tensor):
             tensor = tensor.clone()
@@ -54,9 +92,16 @@ def entries_of(tensors: Any, *, on_ranks: bool) -> Iterator[Entry]:
         del tensor
 
 
-def is_distributed(tensor: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return isinstance(tensor, getattr(module, "DTensor", ()))
+def _identity_in_a_stream(tensor: Any) -> Hashable:
+    identity = None if tensor.is_inference() else identity_of(tensor)
+    return identity and (identity, getattr(tensor, names.VERSION))
+
+
+def _state_of(tensor: Any) -> Hashable:
+    """Fused optimizers, `.data` and numpy write without moving the version, and inference tensors have none."""
+    version, local = None if tensor.is_inference() else getattr(tensor, names.VERSION), local_part(tensor)
+    is_readable = type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or _has_its_memory(local)
+    return version, sample_of(local) if is_readable else None
 
 
 def _check_name(name: object, earlier: set[str]) -> None:
@@ -71,6 +116,8 @@ def _check_name(name: object, earlier: set[str]) -> None:
 def _check_tensor(name: str, tensor: Any, on_ranks: bool) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name!r} has type {type(tensor).__name__}, and safetensors holds only tensors")
+    if torch.nn.parameter.is_lazy(tensor):
+        raise ValueError(f"{name!r} belongs to a lazy module that has not run yet, so it has no values")
     if tensor.is_meta:
         raise ValueError(f"{name!r} is on the meta device and has no values; stream offloaded weights from their files")
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -91,14 +138,3 @@ def _check_tensor(name: str, tensor: Any, on_ranks: bool) -> None:
 def _has_its_memory(tensor: Any) -> bool:
     last = tensor.storage_offset() + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     return bool(tensor.data_ptr() and (last + 1) * tensor.element_size() <= tensor.untyped_storage().nbytes())
-
-
-def _identity(tensor: Any, is_stream: bool) -> Hashable:
-    """Return what two names share if they are tied, or None where that cannot be told. Storing both loses nothing."""
-    local = getattr(tensor, names.LOCAL_SHARD) if is_distributed(tensor) else tensor
-    if not local.numel() or (is_stream and tensor.is_inference()):
-        return None
-    # Not the address: a stream's tensors are freed as it goes, and a later one may get the same address.
-    storage = StorageWeakRef(local.untyped_storage())
-    view = (local.storage_offset(), local.shape, local.stride(), local.dtype, local.is_conj(), local.is_neg())
-    return storage, view, getattr(tensor, names.VERSION) if is_stream else None

@@ -1,4 +1,3 @@
-import shutil
 import socket
 from pathlib import Path
 
@@ -22,7 +21,6 @@ def test_two_gloo_ranks_write_what_from_pretrained_loads_and_fail_together(tmp_p
     )
     assert (done.returncode, done.stdout.strip()) == (0, "rank 0 saw it through"), done.stderr
 
-    shutil.copy(tmp_path / "alone0" / "config.json", tmp_path / "fsdp")
     expected = tiny_llama(vocab_size=127, intermediate_size=33, tie_word_embeddings=True).state_dict()
     for folder in ("fsdp", "alone0"):
         model, report = AutoModelForCausalLM.from_pretrained(tmp_path / folder, output_loading_info=True)

@@ -5,9 +5,9 @@ import json
 import os
 import shutil
 import threading
-import warnings
 import weakref
-from collections import UserDict
+from collections import OrderedDict, UserDict
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -16,11 +16,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import ftsafe
-from ftsafe._errors import FtsafeWarning
 from ftsafe.checkpoint import other_saves, shards
 from ftsafe.checkpoint.file_format import DTYPE_CODES
 from ftsafe.stress.trial import identical
-from support import LIMIT, run_program, spawn, wait_until
+from support import LIMIT, elsewhere, run_program, spawn, wait_until
 
 pytestmark = pytest.mark.every_stack
 INDEX = "model.safetensors.index.json"
@@ -81,13 +80,12 @@ def test_every_dtype_that_safetensors_writes_gives_its_bytes(tmp_path):
 
 
 @pytest.mark.parametrize("form", [dict, lambda state: iter(state.items())], ids=["dict", "stream"])
-def test_a_tied_weight_is_stored_once_and_other_views_in_full(tmp_path, form):
+def test_a_tied_weight_is_stored_under_each_name_and_listed_unlike_other_views(tmp_path, form):
     weight, wave = torch.nn.Parameter(torch.arange(9.0).view(3, 3)), torch.tensor([1j])
     kept = {"embed": weight, "row": weight[0], "turned": weight.T, "equal": weight.clone(), "imag": wave.conj().imag}
-    with pytest.warns(FtsafeWarning, match=r"'head' \(as 'embed'\)") as caught:
-        index = ftsafe.save_sharded(form(kept | {"head": weight.detach()}), tmp_path, 40)
-    assert [warning.filename for warning in caught] == [__file__]
-    assert identical(load(tmp_path), kept)
+    state = kept | {"head": weight.detach()}
+    index = ftsafe.save_sharded(form(state), tmp_path, 40)
+    assert identical(load(tmp_path), state)
     assert json.loads(index.read_text())["metadata"]["tied_weights"] == {"head": "embed"}
 
 
@@ -106,8 +104,8 @@ def test_a_stream_that_reuses_memory_has_no_ties(tmp_path, refill, mode):
                 yield name, tensor.clone() if refill == "fresh" else buffer.copy_(tensor)
 
     with mode():
-        ftsafe.save_sharded(stream(), tmp_path)
-    assert identical(load(tmp_path), expected)
+        index = ftsafe.save_sharded(stream(), tmp_path)
+    assert identical(load(tmp_path), expected) and "tied_weights" not in index.read_text()
 
 
 @pytest.mark.parametrize("size", [8, "1GB"], ids=["first name on disk", "first name in memory"])
@@ -122,27 +120,82 @@ def test_refills_that_differ_in_one_bit_are_not_tied(tmp_path, size, place):
         buffer.numpy()[place] = -0.0
         yield "after", buffer
 
-    ftsafe.save_sharded(stream(), tmp_path, size)
+    assert "tied_weights" not in ftsafe.save_sharded(stream(), tmp_path, size).read_text()
     found = load(tmp_path)
     assert all(torch.equal(found[name].view(torch.int32), want.view(torch.int32)) for name, want in expected.items())
 
 
-def test_a_mapping_that_makes_its_tensors_on_demand_is_a_stream(tmp_path):
-    class Decompressing(UserDict):
+@pytest.mark.parametrize("base", [UserDict, OrderedDict])
+def test_a_mapping_that_makes_its_tensors_on_demand_is_a_stream(tmp_path, base):
+    class Decompressing(base):
         buffer = torch.zeros(4)
 
         def __getitem__(self, name):
-            return self.buffer.copy_(self.data[name])
+            return self.buffer.copy_(super().__getitem__(name))
 
     ftsafe.save_sharded(Decompressing(filled(3, 0)), tmp_path)
     assert identical(load(tmp_path), filled(3, 0))
 
 
-def test_where_warnings_are_errors_a_tie_keeps_the_old_checkpoint(tmp_path):
-    ftsafe.save_sharded(filled(2, 0), tmp_path)
-    with warnings.catch_warnings(action="error"), pytest.raises(FtsafeWarning, match="'second'"):
-        ftsafe.save_sharded(dict.fromkeys(["first", "second"], torch.ones(2)), tmp_path)
-    assert identical(load(tmp_path), filled(2, 0))
+def during_the_first_write(monkeypatch, action):
+    write, actions = shards.write_file, [action]
+
+    def write_then_act(*arguments):
+        write(*arguments)
+        if actions:
+            actions.pop()()
+
+    monkeypatch.setattr(shards, "write_file", write_then_act)
+
+
+def fused_step(weight):
+    weight.grad = torch.ones_like(weight)
+    torch.optim.AdamW([weight], fused=True).step()
+
+
+CHANGES = {
+    "one value": lambda weight: weight.detach()[3, 5].add_(1),
+    "a fused optimizer": fused_step,
+    "data": lambda weight: weight.data.mul_(2),
+    "numpy": lambda weight: weight.detach().numpy()[17].fill(0),
+}
+
+
+@pytest.mark.parametrize("name", ["written", "waiting"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_tensor_that_changes_during_the_save_is_named_and_nothing_is_published(tmp_path, monkeypatch, change, name):
+    class State(OrderedDict):
+        pass
+
+    ftsafe.save_sharded(filled(2, 0), tmp_path, 16)
+    before = files(tmp_path)
+    state = State({each: torch.nn.Parameter(torch.ones(300, 300)) for each in ("written", "waiting")})
+    during_the_first_write(monkeypatch, lambda: CHANGES[change](state[name]))
+    with pytest.raises(RuntimeError, match=f"'{name}' changed during the save"):
+        ftsafe.save_sharded(state, tmp_path, 16, workers=1)
+    assert files(tmp_path) == before
+
+
+@pytest.mark.parametrize("change", [lambda tensor: tensor.add_(1), lambda tensor: tensor.untyped_storage().resize_(0)])
+def test_so_is_an_inference_tensor_that_is_changed_or_freed(tmp_path, monkeypatch, change):
+    with torch.inference_mode():
+        state = filled(1, 0)
+    during_the_first_write(monkeypatch, torch.inference_mode()(lambda: change(state["w0"])))
+    with pytest.raises(RuntimeError, match="'w0' changed during the save"):
+        ftsafe.save_sharded(state, tmp_path)
+
+
+def test_a_model_may_run_and_be_given_new_tensors_during_its_save(tmp_path, monkeypatch):
+    def use():
+        model(torch.ones(2, 4)).sum().backward()
+        model.double()
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)).eval()
+    model[0].bias.data[0] = torch.nan
+    expected = {name: tensor.numpy().tobytes() for name, tensor in model.state_dict().items()}
+    during_the_first_write(monkeypatch, use)
+    ftsafe.save_sharded(model, tmp_path, 16, workers=1)
+    assert {name: tensor.numpy().tobytes() for name, tensor in load(tmp_path).items()} == expected
 
 
 def test_a_stream_is_read_only_one_shard_per_worker_ahead(tmp_path, monkeypatch):
@@ -193,7 +246,7 @@ def test_the_folder_holds_a_whole_checkpoint_before_every_step_of_the_switch(tmp
     with monkeypatch.context() as patch:
         for name in ("replace", "unlink", "link"):
             patch.setattr(os, name, after_a_snapshot(getattr(os, name)))
-        ftsafe.save_sharded(after, folder, 16, fsync=True)
+        ftsafe.save_sharded(after, folder, 16)
 
     ftsafe.save_sharded(after, tmp_path / "fresh", 16)
     assert files(folder) == files(tmp_path / "fresh") | {"config.json": b"{}"}
@@ -250,7 +303,7 @@ def test_a_save_that_overtakes_another_leaves_its_shards_alone(tmp_path, file_sy
     def stream():
         for name, tensor in filled(3, 0).items():
             yield name, tensor
-            assert identical(load(ftsafe.save_sharded(filled(3, 10), tmp_path, 16).parent), filled(3, 10))
+            assert identical(load(elsewhere(ftsafe.save_sharded, filled(3, 10), tmp_path, 16).parent), filled(3, 10))
 
     ftsafe.save_sharded(stream(), tmp_path, 16, workers=1)
     assert identical(load(tmp_path), filled(3, 0)) and len(files(tmp_path)) == 4
@@ -263,7 +316,7 @@ def test_no_save_enters_anothers_switch(tmp_path, monkeypatch, file_system):
     def replace_after_a_rivals_try(source, target):
         with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="another save") as refusal:
             patch.setattr(os, "replace", replace)
-            ftsafe.save_sharded(filled(2, 20), tmp_path, 16)
+            elsewhere(ftsafe.save_sharded, filled(2, 20), tmp_path, 16)
         refusals.append(refusal)
         replace(source, target)
 
@@ -272,6 +325,72 @@ def test_no_save_enters_anothers_switch(tmp_path, monkeypatch, file_system):
     monkeypatch.setattr(os, "replace", replace_after_a_rivals_try)
     ftsafe.save_sharded(filled(2, 10), tmp_path, 16)
     assert len(refusals) == 6 and identical(load(tmp_path), filled(2, 10))
+
+
+@pytest.mark.parametrize("route", ["directly", "by a link", "through a pool"])
+def test_a_stream_cannot_save_into_its_own_folder_but_can_into_another(tmp_path, file_system, route):
+    folder = tmp_path / "model"
+    ftsafe.save_sharded(filled(2, 0), folder, 16)
+    (tmp_path / "link").symlink_to(folder)
+
+    def stream(inner_folder):
+        yield "w", torch.ones(4)
+        if route == "through a pool":
+            pool.submit(ftsafe.save_sharded, filled(1, 10), inner_folder).result(LIMIT)
+        else:
+            ftsafe.save_sharded(filled(1, 10), inner_folder)
+
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(RuntimeError, match="from inside a save to that folder"):
+            ftsafe.save_sharded(stream(tmp_path / "link" if route == "by a link" else folder), folder)
+        assert identical(load(folder), filled(2, 0)) and len(files(folder)) == 3
+        ftsafe.save_sharded(stream(folder / "inner"), folder)
+        assert identical(load(folder / "inner"), filled(1, 10))
+        pool.submit(ftsafe.save_sharded, filled(1, 20), folder).result(LIMIT)
+
+
+def test_a_save_waits_its_turn_only_while_the_other_makes_progress(tmp_path, monkeypatch):
+    last_write, looks, progress = other_saves._last_write, [], itertools.count()
+
+    def look(staging):
+        looks.append(staging)
+        return next(progress) if is_writing else last_write(staging)
+
+    def stream():
+        nonlocal is_writing
+        yield "w", torch.ones(4)
+        monkeypatch.setattr(other_saves, "_last_write", look)
+        other = spawn(ftsafe.save_sharded, filled(1, 10), tmp_path)
+        wait_until(lambda: len(looks) > 5)
+        assert len(os.listdir(tmp_path)) == 1
+        is_writing = False
+        assert identical(load(other.result(LIMIT).parent), filled(1, 10))
+
+    is_writing = True
+    monkeypatch.setattr(other_saves, "_STALLED_AFTER", 0)
+    ftsafe.save_sharded(stream(), tmp_path)
+    assert identical(load(tmp_path), {"w": torch.ones(4)})
+
+
+def test_the_first_save_may_come_after_the_main_thread_has_ended(tmp_path):
+    run_program(f"""
+        import atexit, threading, torch, ftsafe
+        def save(name):
+            ftsafe.save_sharded({{"a": torch.ones(4), "b": torch.ones(4)}}, f"{tmp_path}/{{name}}", 16)
+        atexit.register(save, "atexit")
+        threading.Thread(target=lambda: (threading.main_thread().join(), save("thread"))).start()
+    """)
+    for name in ("atexit", "thread"):
+        assert identical(load(tmp_path / name), {"a": torch.ones(4), "b": torch.ones(4)})
+
+
+def test_a_save_that_can_start_no_thread_writes_on_its_own(tmp_path, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(shards, "Thread", type("Refused", (threading.Thread,), {"start": refuse}))
+    ftsafe.save_sharded(filled(3, 0), tmp_path, 16)
+    assert identical(load(tmp_path), filled(3, 0))
 
 
 def test_without_flock_another_process_is_spared_while_it_runs_and_cleared_up_once_killed(tmp_path):
@@ -304,8 +423,9 @@ def test_without_flock_another_process_is_spared_while_it_runs_and_cleared_up_on
     assert output.split() == ["0", "1", "0", "0"]
 
 
-def test_what_another_machine_left_is_cleared_up_after_a_day(tmp_path):
-    (left := tmp_path / ".ftsafe-staging-0123456789ab-elsewhere-0-1-locked").mkdir()
+@pytest.mark.parametrize("owner", ["-elsewhere-0-1-locked", ""])
+def test_what_an_unknown_owner_left_is_cleared_up_after_a_day(tmp_path, owner):
+    (left := tmp_path / f".ftsafe-staging-0123456789ab{owner}").mkdir()
     ftsafe.save_sharded(filled(1, 0), tmp_path)
     os.utime(left, (0, left.stat().st_mtime - 25 * 3600))
     ftsafe.save_sharded(filled(1, 0), tmp_path)
@@ -364,7 +484,10 @@ FREED.untyped_storage().resize_(0)
         ({"a": ONE.to(torch.complex128)}, {}, "dtype torch.complex128"),
         ({"a": FREED}, {}, "memory of 'a' has been freed"),
         ([ONE], {}, "pairs"),
-        (torch.nn.ReLU(), {}, "state dict"),
+        (ONE, {}, "a model, a state dict or"),
+        (torch.nn.ReLU(), {}, "no tensors"),
+        (torch.nn.LazyLinear(2), {}, "'weight' belongs to a lazy module"),
+        (torch.nn.Linear(2, 2, device="meta"), {}, "'weight' is on the meta device"),
         ({"a": ONE}, {"max_shard_size": "big"}, "max_shard_size must be"),
         ({"a": ONE}, {"workers": 0}, "workers must be at least 1"),
         ({"a": ONE}, {"group": "world"}, "must be a process group"),

@@ -9,6 +9,8 @@ import pytest
 from support import run_python
 
 HERE = Path(__file__).parent
+CHANGED_DEFAULTS = {("ftsafe.save_sharded", "fsync"): "True"}
+"""Each has an upgrade step in the changelog."""
 
 
 def stored(name):
@@ -29,7 +31,8 @@ def test_every_name_flag_and_argument_is_still_there():
     assert set(then["names"]) <= set(now["names"])
     for name, parameters in then["callables"].items():
         kept, added = now["callables"][name][: len(parameters)], now["callables"][name][len(parameters) :]
-        assert kept == parameters and all(default is not None for *_, default in added), name
+        expected = [[each, kind, CHANGED_DEFAULTS.get((name, each), default)] for each, kind, default in parameters]
+        assert kept == expected and all(default is not None for *_, default in added), name
 
 
 @pytest.mark.every_stack
