@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import zlib
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from ftsafe.checkpoint.file_format import laid_out, memory_of
 
 _SAMPLES = 1024
+_CHEAPER_THAN_SAMPLING = 32 << 10
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _ROW_WORDS = 1024
@@ -24,7 +26,7 @@ def checksum_of(tensor: Any) -> bytes:
     change in the low half of a word with a chance of at most 2**-33, but two flipped top bits would cancel. So there
     is a second one, four bytes further on, in which the high halves are the low ones.
     """
-    if type(tensor) is not torch.Tensor or not tensor.is_cpu:
+    if not _is_plain_on_host(tensor):
         tensor = _plain_host_copy(tensor)
     tensor = laid_out(tensor)
     memory, digest = memory_of(tensor), hashlib.blake2b(digest_size=16)
@@ -38,8 +40,11 @@ def checksum_of(tensor: Any) -> bytes:
     return digest.digest()
 
 
-def sample_of(tensor: Any) -> bytes:
+def sample_of(tensor: Any) -> int:
     """Digest about a thousand values from all over a tensor, or all of a small one's."""
+    if _is_plain_on_host(tensor) and tensor.nbytes <= _CHEAPER_THAN_SAMPLING:
+        tensor = laid_out(tensor)
+        return zlib.crc32(memory_of(tensor))
     tensor = tensor.resolve_conj().resolve_neg().view(_INTEGERS[tensor.element_size()])
     if not tensor.is_contiguous():  # in the order of its memory, so that a transposed one needs no copy
         tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
@@ -47,7 +52,11 @@ def sample_of(tensor: Any) -> bytes:
     while step > 1 and math.gcd(step, tensor.numel()) > 1:  # or the samples would keep to a few columns
         step += 1
     sample = _plain_host_copy(tensor.reshape(-1)[::step])
-    return hashlib.blake2b(memory_of(sample), digest_size=16).digest()
+    return zlib.crc32(memory_of(sample))
+
+
+def _is_plain_on_host(tensor: Any) -> bool:
+    return type(tensor) is torch.Tensor and tensor.is_cpu
 
 
 def _plain_host_copy(tensor: Any) -> Any:

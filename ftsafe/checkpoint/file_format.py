@@ -34,7 +34,7 @@ DTYPE_CODES = {getattr(torch, name): code for name, code in _CODES_BY_NAME.items
 RESERVED_NAME = "__metadata__"
 _LARGEST_HEADER = 100_000_000  # that safetensors will read
 _CHUNK = 1 << 20
-_FLUSH_EVERY = 8 << 20
+_FLUSH_EVERY = 2 << 20
 
 
 def write_file(path: Path, tensors: dict[str, Any], fsync: bool) -> None:
