@@ -13,6 +13,7 @@ from ftsafe.checkpoint.staging import STEM
 
 _COMPILED = "_orig_mod"
 """The child in which torch.compile keeps the module that it was given."""
+_WRAPPED = (_COMPILED, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 class Model:
@@ -28,20 +29,22 @@ class Model:
             )
         self.stem = "diffusion_pytorch_model" if self._is_diffusers else STEM
 
-        state = {_uncompiled(name): tensor for name, tensor in module.state_dict().items()}
+        wrapped = module.state_dict()
+        state = {_plain_name(name): tensor for name, tensor in wrapped.items()}
+        if len(state) < len(wrapped):
+            raise ValueError("two of the model's names differ only by a wrapper's prefix: pass its state_dict()")
+        declared = [(_plain_name(target), _plain_name(source), part) for target, source, part in self._declared_ties()]
         ties = {
-            target: source
-            for target, source in (map(_uncompiled, tie) for tie in self._declared_ties())
-            if target != source and target in state and source in state
+            target: source for target, source, _ in declared if target != source and {target, source} <= state.keys()
         }
         broken = [tie for tie in ties.items() if identity_of(state[tie[0]]) != identity_of(state[tie[1]])]
         self._unties = bool(broken) and self._must_untie(*broken[0])
-        self.restored = frozenset(() if broken else ties.keys() - ties.values())
+        unsure = {target for target, _, part in declared if _ties_its_own_way(part) or _ties_its_own_way(module)}
+        self.restored = frozenset(() if broken else ties.keys() - ties.values() - unsure)
         """The names that the loader ties to another, which is stored."""
         self.state = dict(sorted(state.items(), key=lambda item: item[0] in self.restored))
         """Those come last, so that each has an earlier alias."""
-        buffers = {identity_of(buffer) for buffer in module.buffers()}
-        self.buffers = frozenset(name for name, tensor in state.items() if identity_of(tensor) in buffers)
+        self.buffers = frozenset(_plain_name(name) for name, _ in module.named_buffers(remove_duplicate=False))
 
     def write_config(self, folder: Path) -> None:
         """Write what from_pretrained reads beside the weights. The model's own config stays as it is."""
@@ -62,15 +65,15 @@ class Model:
         elif self._has_config:
             copy.deepcopy(module.config).save_pretrained(folder)
 
-    def _declared_ties(self) -> Iterator[tuple[str, str]]:
-        """Yield the (target, source) names that follow from the classes and the config, which is all a loader has."""
+    def _declared_ties(self) -> Iterator[tuple[str, str, Any]]:
+        """Yield the target's name, the source's and the declaring module, for the parts that the config describes."""
         if not self._is_transformers:
             return
         configs = list(_with_sub_configs(self._module.config))
         for prefix, part in self._module.named_modules():
             if is_a(part, "transformers.modeling_utils", "PreTrainedModel") and any(part.config is c for c in configs):
                 for target, source in _ties_of(part).items():
-                    yield f"{prefix}.{target}".lstrip("."), f"{prefix}.{source}".lstrip(".")
+                    yield f"{prefix}.{target}".lstrip("."), f"{prefix}.{source}".lstrip("."), part
 
     def _must_untie(self, target: str, source: str) -> bool:
         """The config asks for a tie that the model lacks, and transformers 4 would put the source in both places."""
@@ -86,19 +89,19 @@ class Model:
 
 def _ties_of(model: Any) -> dict[str, str]:
     if _is_transformers_5(model):
-        is_the_classes = "_tied_weights_keys" not in vars(model)
-        return dict(model.get_expanded_tied_weights_keys()) if is_the_classes else {}
+        return dict(model.get_expanded_tied_weights_keys())
     # transformers 4 lists only targets, and the one tie that it is sure to restore is the head's.
-    if (
-        type(model).tie_weights.__module__ != "transformers.modeling_utils"
-        or model.config.torchscript
-        or not getattr(model.config.get_text_config(decoder=True), "tie_word_embeddings", True)
-        or (head := model.get_output_embeddings()) is None
-    ):
+    is_asked_for = getattr(model.config.get_text_config(decoder=True), "tie_word_embeddings", True)
+    if not is_asked_for or (head := model.get_output_embeddings()) is None:
         return {}
     names = {id(module): f"{name}.weight" for name, module in model.named_modules()}
     target, source = names.get(id(head)), names.get(id(model.get_input_embeddings()))
     return {target: source} if target and source else {}
+
+
+def _ties_its_own_way(model: Any) -> bool:
+    """A loader builds a new instance, and we know what it then does only where the code is the library's."""
+    return "_tied_weights_keys" in vars(model) or type(model).tie_weights.__module__ != "transformers.modeling_utils"
 
 
 def _is_transformers_5(model: Any) -> bool:
@@ -117,11 +120,13 @@ def _is_adapter(module: Any) -> bool:
 
 
 def _unwrapped(module: Any) -> Any:
-    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        return _unwrapped(module.module)
-    compiled = dict(module.named_children()).get(_COMPILED)
-    return module if compiled is None else _unwrapped(compiled)
+    is_parallel = isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel)
+    inner = "module" if is_parallel else _COMPILED
+    has_its_own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]  # as a subclass may
+    if has_its_own or [name for name, _ in module.named_children()] != [inner]:
+        return module
+    return _unwrapped(module.get_submodule(inner))
 
 
-def _uncompiled(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part != _COMPILED)
+def _plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)

@@ -52,7 +52,7 @@ def test_a_state_dicts_ties_are_stored_under_each_name_in_any_order(tmp_path, fo
     assert found.lm_head.weight is found.model.embed_tokens.weight
 
 
-def test_a_model_drops_only_the_ties_that_it_declares_and_brings_its_configs(tmp_path):
+def test_a_model_drops_only_the_ties_that_it_declares_and_brings_its_configs(tmp_path, shims):
     model = tiny_llama(tie_word_embeddings=True).to(torch.bfloat16)
     model.model.layers[1].mlp = model.model.layers[0].mlp
     model.generation_config.max_new_tokens = 7
@@ -64,6 +64,7 @@ def test_a_model_drops_only_the_ties_that_it_declares_and_brings_its_configs(tmp
     found = AutoModelForCausalLM.from_pretrained(tmp_path, dtype="auto")
     assert identical(found.state_dict(), model.state_dict()) and found.lm_head.weight is found.model.embed_tokens.weight
     assert found.generation_config.max_new_tokens == 7 and found.config.architectures == ["LlamaForCausalLM"]
+    assert saved(found, tmp_path)[0] == names
 
 
 @pytest.mark.parametrize("build", [tiny_t5, tiny_bert])
@@ -111,11 +112,27 @@ def test_a_head_that_was_untied_keeps_its_values(tmp_path, build):
     assert model.config.tie_word_embeddings
 
 
+def test_a_class_that_ties_its_own_way_has_every_name_stored(tmp_path):
+    class OwnWay(transformers.LlamaForCausalLM):
+        def tie_weights(self, *args, **kwargs):
+            super().tie_weights(*args, **kwargs)
+
+    model = OwnWay(tiny_llama(tie_word_embeddings=True).config)
+    assert saved(model, tmp_path) == (model.state_dict().keys(), {HEAD: EMBEDDING})
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight + 1)
+    saved(model, tmp_path)
+    loaded_back(model, tmp_path)
+
+
 def test_wrappers_leave_no_trace_in_the_names(tmp_path):
     model, wrapped = tiny_llama(tie_word_embeddings=True), tiny_llama(tie_word_embeddings=True)
     wrapped.model = torch.compile(wrapped.model, backend="eager")
     assert HEAD not in saved(torch.compile(torch.nn.DataParallel(wrapped), backend="eager"), tmp_path)[0]
     loaded_back(model, tmp_path)
+
+    extended = torch.nn.DataParallel(torch.nn.Linear(2, 2, bias=False))
+    extended.scale = torch.nn.Parameter(torch.ones(1))
+    assert saved(extended, tmp_path)[0] == {"scale", "module.weight"}
 
 
 def test_a_plain_module_declares_no_ties_and_has_no_config(tmp_path):
