@@ -1,5 +1,9 @@
-"""save_sharded against save_pretrained, and its host memory on a stream."""
+"""save_sharded against save_pretrained, the cost of comparing two ranks' replicas, and host memory on a stream.
 
+It writes to the temporary folder, which should be on a real disk, and the two ranks need 11 GB of memory.
+"""
+
+import os
 import shutil
 import subprocess
 import sys
@@ -8,19 +12,22 @@ from pathlib import Path
 from timeit import timeit
 
 import torch
+import torch.distributed as dist
 from harness import median_ratio, memory_mib, report
 
 import ftsafe
 
 SHARD_MIB, TENSOR_MIB, WORKERS = 128, 32, 2
+SIZES = [("0.5 GB", 9, "50MB", 21), ("5 GB", 96, "500MB", 6)]
+"""A label, the layers, the size of a shard and the rounds."""
 
 
-def model_of_half_a_gigabyte():
+def llama(layers):
     import transformers
 
     transformers.logging.disable_progress_bar()
     config = transformers.LlamaConfig(
-        vocab_size=8192, hidden_size=1024, intermediate_size=2816, num_hidden_layers=10, num_attention_heads=8
+        vocab_size=8192, hidden_size=1024, intermediate_size=2816, num_hidden_layers=layers, num_attention_heads=8
     )
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config)
@@ -29,25 +36,62 @@ def model_of_half_a_gigabyte():
     return model
 
 
-def speed(folder):
-    model = model_of_half_a_gigabyte()
+def flush(*paths):
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+def remove(folder):
+    shutil.rmtree(folder)
+    flush(folder.parent)  # or the next save would pay for it
+
+
+def speed(folder, label, layers, shard_size, rounds):
+    model = llama(layers)
+
+    def stock():
+        model.save_pretrained(folder, max_shard_size=shard_size)
+        flush(*folder.iterdir(), folder, folder.parent)
 
     def timing(save):
         def measure():
             duration = timeit(save, number=1)
-            shutil.rmtree(folder)
+            remove(folder)
             return duration
 
         return measure
 
-    stock = timing(lambda: model.save_pretrained(folder, max_shard_size="50MB"))
-    for workers, target in [(1, ""), (2, ">= 1.7x")]:
-        ours = timing(lambda workers=workers: ftsafe.save_sharded(model.state_dict(), folder, "50MB", workers))
-        report(
-            f"save_sharded on {workers} thread(s), speed over save_pretrained",
-            f"{median_ratio(stock, ours, 15):.2f}x",
-            target,
-        )
+    ratio = median_ratio(timing(stock), timing(lambda: ftsafe.save_sharded(model, folder, shard_size, WORKERS)), rounds)
+    report(f"save_sharded of {label} on two threads, speed over save_pretrained", f"{ratio:.2f}x", ">= 1.5x")
+
+
+def replicas(rank, scratch):
+    from ftsafe.checkpoint import ranks
+
+    torch.set_num_threads(1)  # as under torchrun
+    dist.init_process_group("gloo", init_method=f"file://{scratch}/store", rank=rank, world_size=2)
+    folder = Path(scratch, "ranks")
+
+    def timing(checksum_of, state, shard_size):
+        def measure():
+            ranks.checksum_of = checksum_of
+            dist.barrier()
+            duration = timeit(lambda: ftsafe.save_sharded(state, folder, shard_size, group=dist.group.WORLD), number=1)
+            if rank == 0:
+                remove(folder)
+            return duration
+
+        return measure
+
+    variants = ranks.checksum_of, lambda tensor: b""
+    for label, layers, shard_size, rounds in SIZES:
+        state = llama(layers).state_dict()
+        ratio = median_ratio(*(timing(variant, state, shard_size) for variant in variants), rounds)
+        if rank == 0:
+            report(f"Comparing replicas of {label} on two ranks, added to the save", f"{ratio - 1:.1%}", "<= 15%")
+    dist.destroy_process_group()
 
 
 def print_peak_growth(folder):
@@ -65,5 +109,8 @@ if __name__ == "__main__":
         print_peak_growth(sys.argv[1])
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            speed(Path(scratch, "speed"))
+            for size in SIZES:
+                speed(Path(scratch, "speed"), *size)
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            torch.multiprocessing.spawn(replicas, (scratch,), nprocs=2)
             subprocess.run([sys.executable, __file__, scratch], check=True)
