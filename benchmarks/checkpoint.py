@@ -1,6 +1,6 @@
 """save_sharded against save_pretrained, the cost of comparing two ranks' replicas, and host memory on a stream.
 
-It writes to the temporary folder, which should be on a real disk, and the two ranks need 11 GB of memory.
+It writes to the temporary folder, which should be on a real disk, and the two ranks need 7 GB of memory.
 """
 
 import os
@@ -18,7 +18,7 @@ from harness import median_ratio, memory_mib, report
 import ftsafe
 
 SHARD_MIB, TENSOR_MIB, WORKERS = 128, 32, 2
-SIZES = [("0.5 GB", 9, "50MB", 21), ("5 GB", 96, "500MB", 6)]
+SIZES = [("0.3 GB", 5, "30MB", 21), ("3 GB", 57, "300MB", 7)]
 """A label, the layers, the size of a shard and the rounds."""
 
 
