@@ -45,6 +45,9 @@ INFER_PARAMETERS = _name("torch.nn.modules.lazy.LazyModuleMixin._infer_parameter
 LAZY_HOOK = _name("torch.nn.LazyBatchNorm1d()._initialize_hook")
 FUNCTIONAL_CALL = _name("torch.nn.utils.stateless._functional_call")
 SWAP_WEIGHTS = _name("torch.nn.utils.stateless._reparametrize_module")
+COMPILED_CHILD = "_orig_mod"
+WRAPPED_CHILDREN = (COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+"""Under these, torch's wrappers keep the module that they were given."""
 
 # Tensors
 VERSION = _name("torch.Tensor._version")

@@ -8,12 +8,9 @@ from typing import Any
 
 import torch
 
+from ftsafe._torch import names
 from ftsafe.checkpoint.aliases import identity_of, is_a
 from ftsafe.checkpoint.staging import STEM
-
-_COMPILED = "_orig_mod"
-"""The child in which torch.compile keeps the module that it was given."""
-_WRAPPED = (_COMPILED, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 class Model:
@@ -94,8 +91,8 @@ def _ties_of(model: Any) -> dict[str, str]:
     is_asked_for = getattr(model.config.get_text_config(decoder=True), "tie_word_embeddings", True)
     if not is_asked_for or (head := model.get_output_embeddings()) is None:
         return {}
-    names = {id(module): f"{name}.weight" for name, module in model.named_modules()}
-    target, source = names.get(id(head)), names.get(id(model.get_input_embeddings()))
+    weights = {id(module): f"{name}.weight" for name, module in model.named_modules()}
+    target, source = weights.get(id(head)), weights.get(id(model.get_input_embeddings()))
     return {target: source} if target and source else {}
 
 
@@ -121,7 +118,7 @@ def _is_adapter(module: Any) -> bool:
 
 def _unwrapped(module: Any) -> Any:
     is_parallel = isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel)
-    inner = "module" if is_parallel else _COMPILED
+    inner = "module" if is_parallel else names.COMPILED_CHILD
     has_its_own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]  # as a subclass may
     if has_its_own or [name for name, _ in module.named_children()] != [inner]:
         return module
@@ -129,4 +126,4 @@ def _unwrapped(module: Any) -> Any:
 
 
 def _plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+    return ".".join(part for part in name.split(".") if part not in names.WRAPPED_CHILDREN)
