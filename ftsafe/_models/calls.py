@@ -141,7 +141,7 @@ class Call(Claim):
             self.release()
             self._began_alone = self._is_precaution = self.is_unwatched = False
         if not self._is_blind:  # or an inner call's options may make it write unseen
-            self.inside = parts.keys
+            self.inside = parts.covered
         if watching.switched_off and not self.is_unwatched:
             watching.switch_on()
         if (signature.is_new or signature.has_written_unseen) and _has_third_party_code(parts):

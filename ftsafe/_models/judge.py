@@ -153,6 +153,8 @@ def _before_change(call: Call, change: Change, location: Location) -> None:
     start = max((at for at, (holder, _) in enumerate(steps) if not is_data(holder)), default=0)
     holder, attribute = steps[start][0], steps[start][1] or "*"
     _note_new_parts(call, change, location, key)
+    if site is not None:  # whatever it changes is no write in C for the backstop
+        call.history.last_write = object()
     if not _matters(call, origin, attribute):
         return
     if site is None or not (site.update or site.is_deletion):
@@ -162,10 +164,8 @@ def _before_change(call: Call, change: Change, location: Location) -> None:
                 notes.skipped[mark, store.plain_key] = partial(_store_again, call, store)
             return
     if not is_known and site is not None and site.update and exemptions.begin_addition(call, frame, site, steps):
-        call.history.last_write = object()
         return
     if exemptions.is_guarded(call, frame, steps, None if change.is_attribute else owner):
-        call.history.last_write = object()
         return
     if not is_known:
         is_update = change.method in ACCUMULATING or bool(site and site.is_update and not isinstance(owner, dict))

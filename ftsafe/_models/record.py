@@ -5,6 +5,7 @@ Only ids are kept, so nothing is kept alive. Nothing here runs the program's own
 
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 from weakref import ref
 
@@ -23,7 +24,7 @@ from ftsafe._models.contents import (
     length_of,
     sort_of,
 )
-from ftsafe._models.history import histories
+from ftsafe._models.history import histories, reference_to
 from ftsafe._process.fork import LeafLock
 from ftsafe._torch import names
 from ftsafe._torch.tensors import memory_of
@@ -66,6 +67,9 @@ class Record:
         """Those that some part is a direct instance of."""
         self.functions: dict[int, ref[Any]] = {}
         """Hooks and other callables that the parts hold."""
+        self.covered: set[int] = set()
+        """The modules and shared objects. Unlike other keys, none of these can pass to another object unnoticed."""
+        self._shared: dict[int, object] = {}
         self.arrays: dict[int, tuple[Place, range]] = {}
         """With their addresses."""
         self.harmless: set[str] = set()
@@ -116,6 +120,7 @@ class Record:
         self.keys.update(found)
 
     def _subscribe(self, keys: list[int]) -> None:
+        self.covered.update(keys)
         with _lock:
             own = (self.changed,)
             others = {key: _changes_by_module[key] + own for key in keys if key in _changes_by_module}
@@ -135,7 +140,7 @@ class Record:
         for value, place in pending:
             found[key := place[2]] = place
             if key in known:
-                self.harmless |= getattr(known.get(key), "harmless", set())
+                self._add_shared(value)
             if (sort := sorts[kind] if (kind := type(value)) in sorts else sort_by_class(kind)) is _MODULE:
                 held = self._add_module(value, place, found)
             else:
@@ -174,6 +179,11 @@ class Record:
                 for hook in list(state[name].values()):  # what they hold is their owner's
                     self._add_function(hook)
         return held
+
+    def _add_shared(self, value: Any) -> None:
+        self.harmless |= getattr(histories.get(value), "harmless", set())
+        self._shared[id(value)] = reference_to(value, self._on_death)
+        self.covered.add(id(value))
 
     def _add_weights(self, state: dict[str, Any], place: Place, found: dict[int, Place]) -> None:
         found[id(state)] = place, "__dict__", id(state)
@@ -222,9 +232,10 @@ class Record:
         return [((key,) if is_plain_key(key) else "", item) for key, item in entries_of(container, last)]
 
     def _add_function(self, function: Any) -> None:
-        function = getattr(function, "__func__", function) if sort_of(type(function)) is Sort.FUNCTION else function
-        if type(function).__weakrefoffset__ and id(function) not in self.functions:
-            self.functions[id(function)] = ref(function)
+        while type(function) in (MethodType, partial):
+            function = function.__func__ if type(function) is MethodType else function.func
+        if type(function).__weakrefoffset__:  # by its code, since each request may bring a new closure
+            self.functions[id(function.__code__ if type(function) is FunctionType else type(function))] = ref(function)
 
     def _add_class(self, kind: type) -> list[tuple[Any, Place]]:
         """Return the classes whose attributes are to be walked. A library's have only settings."""
