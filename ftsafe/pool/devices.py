@@ -1,19 +1,18 @@
-"""Which devices there are, and the pool's record of each."""
+"""Which devices there are, and the pool's record of each, with its lanes and workers."""
 
 import os
 from collections import deque
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from threading import Thread
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from ftsafe._sizes import parse_count, parse_size
 from ftsafe._torch.cuda import plug_in_type
+from ftsafe.pool.task import Alarm, Task
 
-if TYPE_CHECKING:
-    from ftsafe.pool.task import Task
-    from ftsafe.pool.worker import Worker
-
+PoolTask = Task["Lane", "Device"]
 Value = TypeVar("Value")
 
 _MOST_CPU_WORKERS_BY_DEFAULT = 4
@@ -39,9 +38,34 @@ class Lane:
         self.devices = devices
         self.accelerators = [device.torch_device for device in devices if device.backend is not None]
         self.only = devices[0] if len(devices) == 1 else None
-        self.tasks: deque[Task] = deque()
+        self.tasks: deque[PoolTask] = deque()
         for device in devices:
             device.lanes.append(self)
+
+
+class WorkerRecord:
+    """What the scheduler knows of a worker."""
+
+    def __init__(self, device: "Device") -> None:
+        self.device = device
+        self.name = f"ftsafe-{device.name}-{len(device.workers)}"
+        self.thread: Thread | None = None
+        self.task: PoolTask | None = None
+        self.is_busy = False
+        """Lasts longer than `task`: through the future's callbacks and the janitor's pass."""
+        self.is_listed = False
+        self.done = self.failed = 0
+        self._alarm = Alarm()
+        self._ending: PoolTask | None = None
+
+    def wake(self) -> None:
+        if self._alarm.empty():
+            self._alarm.put(None)
+
+    def after_fork(self, error: BaseException) -> None:
+        for task in filter(None, (self.task, self._ending)):
+            task.orphan(error)
+        self.task, self.thread, self.is_busy = None, None, False
 
 
 class Device:
@@ -53,8 +77,8 @@ class Device:
         self.type: str = self.torch_device.type
         self.backend: Any = None if self.type == "cpu" else torch.get_device_module(self.type)
         self.max_bytes = max_bytes
-        self.workers: list[Worker] = []
-        self.idle: list[Worker] = []
+        self.workers: list[WorkerRecord] = []
+        self.idle: list[WorkerRecord] = []
         self.lanes: list[Lane] = []
         self.own_lane = Lane((self,))
         self.submitted = self.cancelled = self.failed_unstarted = self.bytes_in_flight = self.cache_passes = 0

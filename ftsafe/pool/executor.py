@@ -14,7 +14,7 @@ import torch
 from ftsafe._devices.oom import in_flight_counters
 from ftsafe._overrides.propagation import inherited
 from ftsafe._sizes import parse_count, parse_size
-from ftsafe.pool.devices import Device, DeviceStats, Lane, byte_limits, matching, worker_counts
+from ftsafe.pool.devices import Device, DeviceStats, Lane, PoolTask, byte_limits, matching, worker_counts
 from ftsafe.pool.janitor import Janitor
 from ftsafe.pool.modes import current_modes
 from ftsafe.pool.scheduler import Scheduler
@@ -105,9 +105,9 @@ class DevicePool(Executor):
     @staticmethod
     def current_device() -> Any:
         """Return the `torch.device` of the worker that calls this."""
-        if this_thread.device is None:
+        if this_thread.torch_device is None:
             raise RuntimeError("current_device() is for tasks, and this thread is not a DevicePool worker")
-        return this_thread.device.torch_device
+        return this_thread.torch_device
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         if wait:
@@ -125,10 +125,10 @@ class DevicePool(Executor):
 
     def _submit(
         self, lane: Lane, nbytes: int | None, after: Any, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Task:
+    ) -> PoolTask:
         if nbytes is None:
             nbytes = _bytes_in(args, kwargs) if self._has_budget else 0
-        task = Task(self._scheduler, lane, nbytes, (fn, args, kwargs, current_modes(), inherited(), after))
+        task: PoolTask = Task(self._scheduler, lane, nbytes, (fn, args, kwargs, current_modes(), inherited(), after))
         if not self._scheduler.is_closed:  # a broken device would raise its own error, not the pool's
             task.origins = origins_of(lane.accelerators, (args, kwargs))
         self._scheduler.submit(task)
@@ -143,14 +143,15 @@ class DevicePool(Executor):
 
     def _start_workers(self, counts: dict[str, int], warmup: Callable[[Any], object] | None) -> None:
         origins = origins_of(self._any_lane.accelerators, ()) if warmup else []
+        started = []
         for name, device in self._devices.items():
             intra_op_threads = max(torch.get_num_threads() // counts[name], 1) if name == "cpu" else None
             for _ in range(counts[name]):
                 device.workers.append(worker := Worker(self._scheduler, device, self._janitor))
                 worker.start(intra_op_threads, warmup, origins)
-        for device in self._devices.values():
-            for worker in device.workers:
-                worker.ready.result()
+                started.append(worker)
+        for worker in started:
+            worker.ready.result()
 
 
 class _Placement(Executor):

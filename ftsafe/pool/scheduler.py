@@ -17,14 +17,11 @@ from concurrent.futures import BrokenExecutor
 from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, PENDING, RUNNING
 from functools import wraps
 from threading import Condition
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from ftsafe._process.fork import ForkAware
-from ftsafe.pool.devices import Device, DeviceStats, Lane
-from ftsafe.pool.task import NAP, Task, refuse_own_worker, this_thread
-
-if TYPE_CHECKING:
-    from ftsafe.pool.worker import Worker
+from ftsafe.pool.devices import Device, DeviceStats, Lane, PoolTask, WorkerRecord
+from ftsafe.pool.task import NAP, refuse_own_worker, this_thread
 
 logger = logging.getLogger("ftsafe.pool")
 
@@ -59,7 +56,7 @@ class Scheduler(ForkAware):
         self._mutex = RLock()
         self._changed = Condition(self._mutex)
         self._watchers = 0
-        self._uncharged: deque[Task] = deque()
+        self._uncharged: deque[PoolTask] = deque()
         self._last_number = 0
         self._lanes: dict[tuple[Device, ...], Lane] = {(device,): device.own_lane for device in devices}
         super().__init__()
@@ -68,7 +65,7 @@ class Scheduler(ForkAware):
     def lane_for(self, devices: tuple[Device, ...]) -> Lane:
         return self._lanes.get(devices) or self._lanes.setdefault(devices, Lane(devices))
 
-    def submit(self, task: Task) -> None:
+    def submit(self, task: PoolTask) -> None:
         try:
             if (worker := self._accept(task)) is not None:
                 worker.wake()  # only now, or the first thing it did would be to wait for the mutex
@@ -77,7 +74,7 @@ class Scheduler(ForkAware):
             self._wake_all()
             raise
 
-    def take(self, worker: "Worker") -> Task | None:
+    def take(self, worker: WorkerRecord) -> PoolTask | None:
         """Return the worker's next task, or list the worker as idle."""
         device = worker.device
         with self._mutex:
@@ -110,14 +107,14 @@ class Scheduler(ForkAware):
             return task
 
     @_locked
-    def refund(self, task: Task) -> None:
+    def refund(self, task: PoolTask) -> None:
         if (device := task.charged_to) is not None:
             device.bytes_in_flight -= task.nbytes
             task.charged_to = None
         self._charge_what_fits()
 
     @_locked
-    def withdraw(self, task: Task) -> bool:
+    def withdraw(self, task: PoolTask) -> bool:
         """Take back a task that has not started. It stays in its queue, to be skipped."""
         if task._state is not PENDING:
             return False
@@ -185,12 +182,12 @@ class Scheduler(ForkAware):
             task.orphan(self.broken())
         for device in self.devices:
             for worker in device.workers:
-                worker.after_fork()
+                worker.after_fork(self.broken())
             device.idle.clear()
             device.bytes_in_flight = 0
 
     @_locked
-    def _accept(self, task: Task) -> "Worker | None":
+    def _accept(self, task: PoolTask) -> WorkerRecord | None:
         if self.is_closed:
             task._state = CANCELLED  # so that it is not counted
             raise self.broken() if self.fault else RuntimeError("cannot submit to a DevicePool after shutdown")
@@ -208,7 +205,7 @@ class Scheduler(ForkAware):
         return None
 
     @_locked
-    def _close(self, cancel: bool) -> list[Task]:
+    def _close(self, cancel: bool) -> list[PoolTask]:
         self.is_closed = True
         self.is_abandoned |= cancel
         self._wake_all()
@@ -219,7 +216,7 @@ class Scheduler(ForkAware):
         if (worker := self._claim_idle_worker(lane)) is not None:
             worker.wake()
 
-    def _claim_idle_worker(self, lane: Lane) -> "Worker | None":
+    def _claim_idle_worker(self, lane: Lane) -> WorkerRecord | None:
         for device in lane.devices:
             if device.idle:
                 worker = device.idle[-1]  # the one that ran last has the warmest caches
@@ -251,7 +248,7 @@ class Scheduler(ForkAware):
                 self._charge(task, min(roomy, key=lambda device: device.bytes_in_flight / len(device.workers)))
             del self._uncharged[position]
 
-    def _charge(self, task: Task, device: Device) -> None:
+    def _charge(self, task: PoolTask, device: Device) -> None:
         # No call until the task is queued, so Ctrl-C cannot come between these.
         device.submitted += task.lane.only is None
         device.bytes_in_flight += task.nbytes
@@ -260,11 +257,11 @@ class Scheduler(ForkAware):
         self._wake_one_for(device.own_lane)
         self._changed.notify_all()
 
-    def _unstarted(self, lanes: Iterable[Lane]) -> Iterator[Task]:
+    def _unstarted(self, lanes: Iterable[Lane]) -> Iterator[PoolTask]:
         for tasks in (*(lane.tasks for lane in lanes), self._uncharged):
             yield from (task for task in tasks if task._state is PENDING)
 
-    def _count_unstarted(self, task: Task) -> Device:
+    def _count_unstarted(self, task: PoolTask) -> Device:
         device = task.lane.devices[0]
         device.submitted += task.lane.only is None or not task.number  # Ctrl-C came before it was counted
         return device

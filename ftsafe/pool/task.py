@@ -14,20 +14,17 @@ from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED
 from contextlib import nullcontext
 from queue import Empty, SimpleQueue
 from threading import local
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, Protocol, TypeVar
 
 from ftsafe._overrides.propagation import WORK, Work
 from ftsafe._sync import request
 from ftsafe._sync.waits import waiting_for
+from ftsafe.pool.modes import Modes
 from ftsafe.pool.streams import Origin, hand_over, tensors_in
 
-if TYPE_CHECKING:
-    from ftsafe._sync.request import Block
-    from ftsafe.pool.devices import Device, Lane
-    from ftsafe.pool.modes import Modes
-    from ftsafe.pool.scheduler import Scheduler
-
-    Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any], Modes, tuple[Block, ...], Any]
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any], Modes, request.Stack, Any]
+Queue = TypeVar("Queue")
+Budget = TypeVar("Budget")
 
 NAP = 0.05
 """The longest that a thread sleeps at a time in the pool, in seconds.
@@ -51,16 +48,22 @@ class Alarm(SimpleQueue[None]):
             return
 
 
+class Owner(Protocol):
+    """What a task needs of its scheduler."""
+
+    def withdraw(self, task: Any) -> bool: ...
+
+
 class _ThisThread(local):
-    scheduler: "Scheduler | None" = None
-    device: "Device | None" = None
+    scheduler: Owner | None = None
+    torch_device: Any = None
 
 
 this_thread = _ThisThread()
 """Set on workers."""
 
 
-def refuse_own_worker(scheduler: "Scheduler | None", what: str) -> None:
+def refuse_own_worker(scheduler: Owner | None, what: str) -> None:
     if scheduler is not None and this_thread.scheduler is scheduler:
         raise RuntimeError(
             f"a DevicePool worker cannot wait for {what}: it might be waiting for itself. "
@@ -72,21 +75,23 @@ class _Waiters(list[Any]):
     """`concurrent.futures.wait` and `as_completed` announce themselves here before they block."""
 
     __slots__ = ("scheduler",)
-    scheduler: "Scheduler | None"
+    scheduler: Owner | None
 
     def append(self, waiter: Any) -> None:
         refuse_own_worker(self.scheduler, "a future of its own pool")
         super().append(waiter)
 
 
-class Task(Future[Any]):
+class Task(Future[Any], Generic[Queue, Budget]):
+    """`lane` and `charged_to` are the scheduler's notes, and mean nothing here."""
+
     _condition: Any
     _waiters: _Waiters
     origins: Sequence[Origin] = ()
     result_device: Any = None
     """Set if a worker's stream may have allocated some of the result's tensors."""
 
-    def __init__(self, scheduler: "Scheduler", lane: "Lane", nbytes: int, call: "Call") -> None:
+    def __init__(self, scheduler: Owner, lane: Queue, nbytes: int, call: Call) -> None:
         self._condition = RLock()
         self._state = PENDING
         self._result = self._exception = None
@@ -97,7 +102,7 @@ class Task(Future[Any]):
         self.lane = lane
         self.nbytes = nbytes
         self.call: Call | None = call
-        self.charged_to: Device | None = None
+        self.charged_to: Budget | None = None
         self.number = 0
         self.work = Work()
         setattr(self, WORK, self.work)  # where `wait` and `as_completed` find it for the wait-for graph

@@ -10,12 +10,12 @@ from ftsafe._devices.oom import annotate
 from ftsafe._sync import request
 from ftsafe._torch.cuda import cuda_like
 from ftsafe._torch.thread_modes import set_grad_enabled
-from ftsafe.pool.devices import Device
+from ftsafe.pool.devices import Device, PoolTask, WorkerRecord
 from ftsafe.pool.janitor import Janitor, is_from_a_capture
 from ftsafe.pool.modes import fix_intra_op_threads, under_modes
 from ftsafe.pool.scheduler import Scheduler, logger
 from ftsafe.pool.streams import Origin, hand_over, tensors_in, wait_on_host
-from ftsafe.pool.task import IDLE_NAP, NAP, Alarm, Task, this_thread
+from ftsafe.pool.task import IDLE_NAP, NAP, this_thread
 from ftsafe.pool.worker_stream import WorkerStream
 
 Warmup = Callable[[Any], object]
@@ -31,21 +31,12 @@ _STICKY_ERRORS = (
 )
 
 
-class Worker:
+class Worker(WorkerRecord):
     def __init__(self, scheduler: Scheduler, device: Device, janitor: Janitor) -> None:
-        self.device = device
-        self.name = f"ftsafe-{device.name}-{len(device.workers)}"
+        super().__init__(device)
         self.ready: Future[None] = Future()
-        self.thread: threading.Thread | None = None
-        self.task: Task | None = None
-        self.is_busy = False
-        """Lasts longer than `task`: through the future's callbacks and the janitor's pass."""
-        self.is_listed = False
-        self.done = self.failed = 0
         self._scheduler = scheduler
         self._janitor = janitor
-        self._alarm = Alarm()
-        self._ending: Task | None = None
         self._stream: WorkerStream | None = None
 
     def start(self, intra_op_threads: int | None, warmup: Warmup | None, origins: Sequence[Origin]) -> None:
@@ -56,18 +47,9 @@ class Worker:
             thread.start()
         self.thread = thread
 
-    def wake(self) -> None:
-        if self._alarm.empty():
-            self._alarm.put(None)
-
-    def after_fork(self) -> None:
-        for task in filter(None, (self.task, self._ending)):
-            task.orphan(self._scheduler.broken())
-        self.task, self.thread, self.is_busy = None, None, False
-
     def _live(self, intra_op_threads: int | None, warmup: Warmup | None, origins: Sequence[Origin]) -> None:
         scheduler, device = self._scheduler, self.device
-        this_thread.scheduler, this_thread.device = scheduler, device
+        this_thread.scheduler, this_thread.torch_device = scheduler, device.torch_device
         try:
             fix_intra_op_threads(intra_op_threads)
             device.make_current()
@@ -98,7 +80,7 @@ class Worker:
             else:
                 return
 
-    def _run(self, task: Task) -> None:
+    def _run(self, task: PoolTask) -> None:
         assert task.call is not None
         result = error = in_use = None
         task.work.thread = threading.get_ident()
@@ -133,7 +115,7 @@ class Worker:
         if is_accelerator:
             self._janitor.task_ended(self.device.type)
 
-    def _call(self, task: Task) -> Any:
+    def _call(self, task: PoolTask) -> Any:
         assert task.call is not None
         function, args, kwargs, modes, scopes, after = task.call
         task.call, origins = None, task.origins
@@ -152,7 +134,7 @@ class Worker:
         wait_on_host(origins, but_for=self.device.torch_device)
         return () if self._stream is None else (self._stream.begin(origins),)
 
-    def _hand_over(self, task: Task, result: object, arguments: object) -> None:
+    def _hand_over(self, task: PoolTask, result: object, arguments: object) -> None:
         try:
             results = tensors_in(result, modules=True)
             hand_over(results + tensors_in(arguments), self.device.torch_device, task.origins)
