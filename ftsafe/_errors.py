@@ -27,7 +27,12 @@ def log(event: str, message: str) -> None:
     if logging is not None and hasattr(logging, "captureWarnings"):  # the last that its import defines
         logger = logging.getLogger("ftsafe")
         if logger.hasHandlers():  # or logging's last resort would print each warning a second time
-            logger.log(_LEVELS[event], "%s", message, extra={"ftsafe_event": event})
+            logger.log(_LEVELS[event], "%s", _on_one_line(message), extra={"ftsafe_event": event})
+
+
+def _on_one_line(message: str) -> str:
+    """Messages quote names that users chose, and a line break in one would pass for a record of its own."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in message)
 
 
 def warn(message: str, event: str = "warning") -> None:

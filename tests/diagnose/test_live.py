@@ -60,7 +60,7 @@ def test_a_wait_is_seen_while_it_lasts_and_counted_and_logged_after(lock, caplog
     assert 0 < waiting["seconds"] <= after["seconds_waited"] <= time.monotonic() - began
     assert 0 < holding["seconds"] <= after["seconds_held"] <= time.monotonic() - began
     [record] = caplog.records
-    assert record.ftsafe_event == "wait" and record.getMessage().endswith(f"s for {lock.name}")
+    assert record.ftsafe_event == "wait" and record.getMessage().endswith(f"s for {lock.name}".replace("\n", "\\n"))
 
 
 def test_timeouts_and_stalls_are_counted_and_logged(lock, caplog, monkeypatch):
@@ -76,6 +76,18 @@ def test_timeouts_and_stalls_are_counted_and_logged(lock, caplog, monkeypatch):
         ("timeout", "WARNING"),
         ("stall", "WARNING"),
     ]
+
+
+@pytest.mark.parametrize("line_break", ["\n", "\r", "\x85", "\u2028"])
+def test_a_name_with_a_line_break_stays_on_one_line(lock, caplog, line_break):
+    def give_up():
+        with pytest.raises(TimeoutError), lock.hold(EXCLUSIVE, f"modèle{line_break}ERROR forged", 0.01):
+            pass
+
+    with lock.hold(EXCLUSIVE, "the holder"):
+        spawn(give_up).result(LIMIT)
+    [line] = caplog.records[0].getMessage().splitlines()
+    assert f"modèle{repr(line_break)[1:-1]}ERROR forged" in line
 
 
 def test_a_log_handler_may_use_the_lock_that_it_hears_about(lock, caplog):
