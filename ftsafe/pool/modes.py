@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from operator import call
 from threading import Thread
 from typing import Any, NamedTuple
 
 import torch
 
 from ftsafe._process.fork import LeafLock
+from ftsafe._sync import request
 from ftsafe._torch.cuda import plug_in_type
-from ftsafe._torch.thread_modes import is_any_autocast_enabled
+from ftsafe._torch.thread_modes import is_any_autocast_enabled, thread_modes
 
 
 class SpecialModes(NamedTuple):
@@ -49,8 +51,27 @@ def under_modes(modes: Modes) -> Iterator[None]:
         yield
 
 
+class WorkerModes:
+    """The calling thread's modes as they are now, so that what a task leaves on can be undone."""
+
+    def __init__(self, device_type: str) -> None:
+        device_types = {"cpu", "cuda", *filter(torch.amp.is_autocast_available, [device_type])}
+        modes = [*thread_modes(device_types), (torch.get_num_threads, fix_intra_op_threads)]
+        self._readers, self._writers = zip(*modes, strict=True)
+        self._values = list(map(call, self._readers))
+        self._blocks = request.blocks.get()
+
+    def restore(self) -> None:
+        if request.blocks.get() is not self._blocks:
+            request.blocks.set(self._blocks)
+        if list(map(call, self._readers)) != self._values:
+            for read, write, value in zip(self._readers, self._writers, self._values, strict=True):
+                if read() != value:
+                    write(value)
+
+
 def fix_intra_op_threads(count: int | None) -> None:
-    """Give the calling thread, which must be new, `count` intra-op threads, or the default for None.
+    """Give the calling thread `count` intra-op threads, or the default for None.
 
     A thread takes the process's default when it first asks for its number, overwriting any it was given before.
     Setting a thread's number also sets that default, so a thread with nothing to lose puts the default back. An

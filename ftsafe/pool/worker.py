@@ -12,7 +12,7 @@ from ftsafe._torch.cuda import cuda_like
 from ftsafe._torch.thread_modes import set_grad_enabled
 from ftsafe.pool.devices import Device, PoolTask, WorkerRecord
 from ftsafe.pool.janitor import Janitor, is_from_a_capture
-from ftsafe.pool.modes import fix_intra_op_threads, under_modes
+from ftsafe.pool.modes import WorkerModes, fix_intra_op_threads, under_modes
 from ftsafe.pool.scheduler import Scheduler, logger
 from ftsafe.pool.streams import Origin, hand_over, tensors_in, wait_on_host
 from ftsafe.pool.task import IDLE_NAP, NAP, this_thread
@@ -59,6 +59,7 @@ class Worker(WorkerRecord):
                 self._follow(origins)
                 warmup(device.torch_device)
                 self._wait_for_device()
+            modes = WorkerModes(device.type)  # what the warm-up set is meant for every task
         except BaseException as error:
             error.add_note(f"while starting the DevicePool worker {self.name}")
             self.ready.set_exception(error)
@@ -69,7 +70,10 @@ class Worker(WorkerRecord):
             task = scheduler.take(self)
             if task is not None:
                 try:
-                    self._run(task)
+                    try:
+                        self._run(task)
+                    finally:
+                        modes.restore()
                 except BaseException:  # a future lets SystemExit and its like through from a callback
                     logger.exception("a callback of a DevicePool future raised")
                 del task

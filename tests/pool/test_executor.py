@@ -296,3 +296,49 @@ def test_a_holder_that_waits_for_a_task_lends_it_the_lock(make_pool, monkeypatch
     with HeldBlock(lock, EXCLUSIVE, "the submitter"):
         wait(future := make_pool().submit(task))
     assert future.result() == "done"
+
+
+def modes_in_force():
+    ones = torch.ones(2, 2, requires_grad=True)
+    product = ones @ ones
+    with torch.autocast("cpu"):
+        lowered = torch.get_autocast_dtype("cpu"), torch.is_autocast_cache_enabled(), torch.autocast_increment_nesting()
+        torch.autocast_decrement_nesting()
+    return (
+        (product.dtype, product.device, product.requires_grad, lowered, torch.get_default_device()),
+        (torch.get_num_threads(), torch._C._len_torch_dispatch_stack(), torch._C._is_multithreading_enabled()),
+        (product.requires_grad and product.is_cpu and product.grad_fn._saved_self.tolist(), len(request.current())),
+    )
+
+
+@pytest.mark.every_stack
+@pytest.mark.parametrize(
+    "leave_on",
+    [
+        lambda: torch.set_autocast_enabled("cpu", True),
+        lambda: torch.autocast("cpu", torch.float16, cache_enabled=False).__enter__(),
+        lambda: torch.set_default_device("meta"),
+        lambda: torch.autograd.set_multithreading_enabled(False),
+        lambda: torch.autograd.graph.saved_tensors_hooks(torch.zeros_like, torch.clone).__enter__(),
+        lambda: torch.utils._python_dispatch.BaseTorchDispatchMode().__enter__(),
+        lambda: (kept.append(block := torch.inference_mode()), block.__enter__()),
+        lambda: request.Scope().open(),
+    ],
+)
+def test_modes_that_a_task_leaves_on_do_not_reach_the_next(leave_on):
+    with ftsafe.DevicePool({"cpu": 1}) as pool:
+        before = pool.submit(modes_in_force).result(LIMIT)
+        assert pool.submit(lambda: (leave_on(), modes_in_force())[1]).result(LIMIT) != before
+        assert pool.submit(modes_in_force).result(LIMIT) == before
+        for scope in list(request._open_scopes):
+            scope.close()
+
+
+kept = []
+
+
+def test_modes_that_the_warm_up_set_stay():
+    with ftsafe.DevicePool({"cpu": 1}, warmup=lambda _: torch.set_default_device("meta")) as pool:
+        pool.submit(torch.set_default_device, "cpu")
+        assert pool.submit(torch.ones, 1).result(LIMIT).is_meta
+        pool.submit(torch.set_default_device, None).result(LIMIT)
