@@ -9,6 +9,8 @@ Read in this order:
     rewrite        a function's syntax tree, with its stores sent to such a block
     request_local  the one line that a shim calls
 
-Some state has to stay process-wide, and blocks that disagree on it take turns: `settings` and `environment_blocks`.
-`private_environment` is for variables that only Python code reads.
+For state that C code reads, and so has one place in the process:
+
+    environment    a request's layer over the environment
+    settings       where nothing else will do, blocks that disagree take turns
 """

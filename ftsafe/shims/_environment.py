@@ -4,8 +4,8 @@ from collections.abc import Collection
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ftsafe._overrides.environment_blocks import changed
-from ftsafe._overrides.private_environment import is_private, private_environment
+from ftsafe._overrides.environment import Wish, exported_environment, is_layered, is_private, private_environment
+from ftsafe._overrides.real_environment import real_environment
 from ftsafe._patching.patch import Function, Patch, expect, expect_parameters, innermost
 
 
@@ -13,16 +13,19 @@ def share_patch_environment(patch: Patch, module: object) -> None:
     expect_parameters(module, "patch_environment")
     expect(module, "patch_environment", "environ", "upper")
 
-    def in_turns(stock: Function) -> Function:
+    def for_the_request(stock: Function) -> Function:
         def patch_environment(**variables: object) -> AbstractContextManager[None]:
             wish = {name.upper(): str(value) for name, value in variables.items()}
-            block: AbstractContextManager[None]
-            block = stock(**variables) if is_private(wish) else changed(wish, f"patch_environment({', '.join(wish)})")
-            return block
+            return own_block(wish, f"patch_environment({', '.join(wish)})", stock(**variables))
 
         return patch_environment
 
-    patch.redirect_context(module, "patch_environment", in_turns)
+    patch.redirect_context(module, "patch_environment", for_the_request)
+    patch.on_undo(real_environment.use())  # from now, since a child may be about to start when the first block opens
+
+
+def own_block(wish: Wish, what: str, stock: AbstractContextManager[None]) -> AbstractContextManager[None]:
+    return stock if not is_layered() or is_private(wish) else exported_environment(wish, what)
 
 
 def keep_writes_private(patch: Patch, owner: object, name: str, variables: Collection[str] | None) -> None:

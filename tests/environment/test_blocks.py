@@ -1,4 +1,9 @@
+import copy
+import ctypes
+import multiprocessing.util
 import os
+import pickle
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -9,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ftsafe
-from ftsafe._overrides.environment_blocks import environment
+from ftsafe._overrides.environment import environment
 from support import LIMIT, elsewhere, spawn, wait_until
 
 pytestmark = [pytest.mark.every_stack, pytest.mark.usefixtures("shims")]
@@ -76,17 +81,6 @@ def test_blocks_that_agree_share_and_others_wait_their_turn():
     assert waiting.result(LIMIT) == "2"
 
 
-def test_a_block_that_waits_for_a_disagreeing_one_is_warned_not_hung(monkeypatch):
-    monkeypatch.setenv("FTSAFE_STALL_TIMEOUT", "0.05")
-
-    def warned():
-        with pytest.warns(ftsafe.FtsafeWarning, match=r"patch_environment\(FT_A\) needs the environment"):
-            return value_inside(ft_a=2)
-
-    with patch_environment(ft_a=1):
-        assert (elsewhere(warned), os.environ["FT_A"]) == ("2", "1")
-
-
 @pytest.mark.filterwarnings("error::ftsafe.FtsafeWarning")
 def test_two_sharers_that_both_nest_another_value_do_not_deadlock():
     both_inside = threading.Barrier(2)
@@ -132,3 +126,103 @@ def test_a_block_lends_its_turn_through_a_chain_of_waits(monkeypatch, first, sec
     with patch_environment(ft_a=1):
         assert first(lambda: second(lambda: on_a_pool(lambda: value_inside(ft_a=2)))) == "2"
         assert os.environ["FT_A"] == "1"
+
+
+def in_c(name):
+    getenv = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
+    return (value := getenv(name.encode())) and value.decode()
+
+
+READS = [
+    os.getenv,
+    lambda name: os.environ.copy().get(name),
+    lambda name: dict(os.environ.items()).get(name),
+    lambda name: copy.deepcopy(os.environ).get(name),
+    lambda name: (value := os.environb.get(name.encode())) and value.decode(),
+    lambda name: os.environ[name] if repr(name) in repr(os.environ) else None,
+    lambda name: os.environ[name] if len(os.environ) > len([*filter(name.__ne__, os.environ)]) else None,
+]
+
+
+def by_fork(command):
+    return os.spawnv(os.P_WAIT, "/bin/sh", ["sh", "-c", command])
+
+
+def by_multiprocessing(command):
+    return os.waitpid(multiprocessing.util.spawnv_passfds(b"/bin/sh", ["sh", "-c", command], []), 0)[1]
+
+
+CHILDREN = [
+    lambda command: subprocess.call(command, shell=True),
+    lambda command: subprocess.call(command, shell=True, close_fds=False),
+    lambda command: subprocess.call(command, shell=True, preexec_fn=os.getpid),
+    lambda command: os.system(command),
+    by_fork,
+    by_multiprocessing,
+]
+
+
+def assert_sees(name, value):
+    assert [read(name) for read in READS] == [value] * len(READS)
+    command = f'test "${{{name}-unset}}" = "{value or "unset"}"'
+    assert [start(command) for start in CHILDREN] == [0] * len(CHILDREN)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(("wish", "inside"), [({"ft_set": "mine"}, "mine"), (None, None)])
+def test_only_its_request_sees_a_block_and_what_others_write_outlasts_it(wish, inside):
+    with block_for(wish):
+        elsewhere(assert_sees, "FT_SET", "before")
+        elsewhere(os.environ.__setitem__, "FT_SET", "theirs")
+        elsewhere(assert_sees, "FT_SET", "theirs")
+        assert_sees("FT_SET", inside)
+        assert in_c("FT_SET") == inside
+    assert os.environ["FT_SET"] == in_c("FT_SET") == "theirs"
+    with block_for(wish):
+        elsewhere(os.environ.pop, "FT_SET")
+        assert os.environ.get("FT_SET") == in_c("FT_SET") == inside
+    assert os.environ.get("FT_SET") is in_c("FT_SET") is None
+
+
+def test_the_functions_of_os_still_pickle():
+    assert pickle.loads(pickle.dumps([os.system, os.putenv])) == [os.system, os.putenv]
+
+
+def test_a_bystanders_child_keeps_what_only_c_knows():
+    os.putenv("FT_IN_C", "1")
+    with patch_environment(ft_a=1):
+        assert elsewhere(subprocess.call, 'test "$FT_IN_C$FT_A" = 1', shell=True) == 0
+    os.unsetenv("FT_IN_C")
+
+
+@pytest.mark.skipif(not hasattr(os, "reload_environ"), reason="came with Python 3.14")
+def test_a_bystander_that_reloads_does_not_take_the_block_in():
+    with patch_environment(ft_a=1):
+        elsewhere(os.reload_environ)
+    assert "FT_A" not in os.environ and os.environ["FT_SET"] == "before"
+
+
+def test_what_is_set_inside_a_cleared_environment_leaves_the_real_one_too():
+    with clear_environment():
+        os.environ["FT_A"] = "1"
+        assert in_c("FT_A") == "1"
+        os.environ.clear()
+        assert in_c("FT_A") is None
+        os.environ["FT_A"] = "2"
+    assert (in_c("FT_A"), in_c("FT_SET")) == (None, "before")
+
+
+def test_a_stand_in_for_the_environment_is_patched_as_on_stock(monkeypatch):
+    with monkeypatch.context() as patches:
+        patches.setattr(os, "environ", stand_in := {})
+        with patch_environment(ft_a=1):
+            assert stand_in == {"FT_A": "1"}
+
+
+def test_compiled_code_reads_its_own_requests_value():
+    import torch
+
+    scaled = torch.compile(lambda x: x * int(os.environ.get("FT_A", "1")), backend="eager", fullgraph=True)
+    with patch_environment(ft_a=2):
+        assert scaled(torch.ones(())) == 2
+    assert scaled(torch.ones(())) == 1

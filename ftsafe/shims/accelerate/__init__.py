@@ -6,7 +6,7 @@ SHIMS: tuple[Shim, ...] = (
     Shim(
         "accelerate.environment",
         ("accelerate.utils.environment",),
-        "Overlapping patch_environment or clear_environment blocks raise KeyError, leak variables or lose them.",
+        "Every thread sees a patch_environment or clear_environment block, and variables are leaked or lost.",
     ),
     Shim(
         "accelerate.to_kwargs",

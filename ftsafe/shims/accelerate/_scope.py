@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import accelerate.state  # noqa: F401 (the views find it in sys.modules)
 
 from ftsafe._overrides.decorators import decorating
+from ftsafe._overrides.environment import private_environment
 from ftsafe._overrides.overrides import Overrides
-from ftsafe._overrides.private_environment import private_environment
 from ftsafe.shims.accelerate._views import KINDS, VIEW, View, slots
 
 # transformers' TrainingArguments hands these to the Accelerator that it is about to make.

@@ -1,6 +1,7 @@
-"""Overlapping patch_environment or clear_environment blocks see each other's values and never restore them."""
+"""Every thread sees a patch_environment or clear_environment block, and overlapping blocks never restore."""
 
 import os
+import subprocess
 
 from accelerate.utils import clear_environment, patch_environment
 
@@ -21,3 +22,10 @@ def scenario(trial: Trial) -> None:
 
     trial.crossed(clear_environment, clear_environment)
     trial.expect("FTSAFE_CANARY" in os.environ, "the environment was lost for good")
+
+    with trial.beside(lambda: patch_environment(colour="red")):
+        trial.expect("COLOUR" not in os.environ, "a bystander saw a block")
+        trial.expect(subprocess.call('test -z "$COLOUR"', shell=True) == 0, "a bystander's child saw a block")
+    with trial.beside(clear_environment):
+        os.environ["FTSAFE_NEWS"] = "kept"
+    trial.expect(os.environ.pop("FTSAFE_NEWS", None), "what a bystander set during a block was lost")
