@@ -12,5 +12,6 @@ Read in this order:
 For state that C code reads, and so has one place in the process:
 
     environment    a request's layer over the environment
+    staged         a request's view of flags or a generator, put in place around each call that uses it
     settings       where nothing else will do, blocks that disagree take turns
 """

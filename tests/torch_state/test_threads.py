@@ -2,6 +2,7 @@ import dis
 import sys
 import threading
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from transformers import TrainingArguments
 
 import ftsafe
 from ftsafe._sync import object_locks
-from support import LIMIT, elsewhere, run_program, spawn
+from support import LIMIT, elsewhere, run_program, run_python, spawn
 
 pytestmark = pytest.mark.every_stack
 
@@ -134,3 +135,8 @@ def test_threads_may_be_the_first_to_import_torch_and_its_cyclic_parts():
 def test_a_worker_that_compiles_nothing_is_not_warned(shims):
     with warnings.catch_warnings(action="error"):
         assert elsewhere(torch.optim.SGD, nn.Linear(1, 1).parameters()).param_groups
+
+
+def test_backend_flags_reach_only_their_request():
+    done = run_python("-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("backend_flags_program.py"))
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -67,8 +67,8 @@ SHIMS: tuple[Shim, ...] = (
     ),
     Shim(
         "torch.backend_flags",
-        ("torch",),
-        "Overlapping sdpa_kernel, cudnn.flags or detect_anomaly blocks get each other's setting and leave it on.",
+        ("torch", "torch.export._trace"),
+        "Every thread gets the flags of an sdpa_kernel or cudnn.flags block, or an export, and overlaps leave them on.",
     ),
     Shim(
         "torch.forward_ad",

@@ -1,23 +1,72 @@
-"""`sdpa_kernel`, `cudnn.flags` and their like save, set and restore C++ globals."""
+"""`sdpa_kernel`, `cudnn.flags` and their like save, set and restore C++ globals.
 
+Where only certain ops read a flag, each request gets a view of its own. Autograd reads the anomaly flags at every step,
+so blocks that disagree on such a flag take turns.
+"""
+
+from contextlib import ExitStack, nullcontext
 from types import ModuleType
 from typing import Any
 
 from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._overrides.settings import holding
 from ftsafe._patching.block_classes import Block, redirect_block_class
-from ftsafe._patching.patch import Patch
+from ftsafe._patching.patch import Function, Patch
+from ftsafe._sync.request import block_with, lookup
+from ftsafe._torch import names
+from ftsafe._torch.backend_flags import Flags, attention_flags, library_flags
+from ftsafe._torch.eager import unless_compiling
 from ftsafe.shims._settings import take_turns
 
+_COMPILED_BLOCK = "a compiled sdpa_kernel block"
 
-def apply(torch: ModuleType, patch: Patch) -> None:
+
+def apply(module: ModuleType, patch: Patch) -> None:
+    if module.__name__ != "torch":
+        _give_a_view(patch, module, names.EXPORTS_FLAGS, library_flags)
+        return
     patch.on_undo(propagation_hooks.use())  # an attention layer may enter a block in every call
-    take_turns(patch, torch.nn.attention, "sdpa_kernel", "sdpa_kernel")
-    backends = [getattr(torch.backends, name) for name in ("cudnn", "mkldnn", "nnpack", "miopen", "opt_einsum")]
-    for backend in [torch.backends, *backends]:
-        module = vars(backend).get("m", backend)  # most are wrapped, to give their flags properties
-        take_turns(patch, module, "flags", f"{module.__name__}.flags")
+    patch.on_undo(attention_flags.unguard)
+    patch.on_undo(library_flags.unguard)
+    _give_a_view(patch, module.nn.attention, "sdpa_kernel", attention_flags)
+    patch.redirect(module.nn.attention, names.SET_ATTENTION_FLAGS, unless_compiling(_in_a_compiled_block))
+    for backend in [
+        module.backends,
+        *(getattr(module.backends, name) for name in ("cudnn", "mkldnn", "nnpack", "miopen")),
+    ]:
+        _give_a_view(patch, vars(backend).get("m", backend), "flags", library_flags)  # wrapped, to have properties
+    take_turns(patch, module.backends.opt_einsum.m, "flags", "torch.backends.opt_einsum.flags")
+    _take_turns_at_checks(module, patch)
 
+
+def _give_a_view(patch: Patch, owner: ModuleType, name: str, flags: Flags) -> None:
+    def with_a_view(stock: Function) -> Function:
+        return lambda *args, **kwargs: flags.block(f"{owner.__name__}.{name}()", stock(*args, **kwargs))
+
+    patch.redirect_context(owner, name, unless_compiling(with_a_view))
+
+
+def _in_a_compiled_block(stock: Function) -> Function:
+    """dynamo, and the graphs that it makes, spell a block as two calls: one sets the flags and one sets them back."""
+
+    def set_flags(*args: Any, **kwargs: Any) -> None:
+        if attention_flags.is_callers_alone():  # `sdpa_kernel` itself
+            stock(*args, **kwargs)
+            return
+        if is_first := attention_flags.own_view() is attention_flags.common:
+            (block := ExitStack()).enter_context(attention_flags.block(_COMPILED_BLOCK, nullcontext()))
+            block_with(attention_flags).values[_COMPILED_BLOCK] = block  # type: ignore[union-attr]
+        stock(*args, **kwargs)
+        if (view := attention_flags.own_view()).outer is attention_flags.common and (own := lookup(_COMPILED_BLOCK)):
+            now = attention_flags.call(_COMPILED_BLOCK, attention_flags.read)
+            # The order of the kernels, which is a list, does not always come back as it was.
+            if all(now[flag] == old for flag, old in view.first_values.items() if is_first or isinstance(old, bool)):
+                own.close()
+
+    return set_flags
+
+
+def _take_turns_at_checks(torch: ModuleType, patch: Patch) -> None:
     def detect_anomaly(instance: Any, stock: Block) -> Block:
         def make_block() -> Block:
             # It noted the flags when it was made, and they may have been another thread's.

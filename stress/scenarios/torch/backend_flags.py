@@ -1,4 +1,4 @@
-"""Overlapping sdpa_kernel, cudnn.flags or detect_anomaly blocks get each other's setting, and leave one on."""
+"""Every thread gets the flags of an sdpa_kernel or cudnn.flags block, and overlapping blocks leave one on."""
 
 import warnings
 from collections.abc import Callable
@@ -29,3 +29,17 @@ def scenario(trial: Trial) -> None:
     check(math, flash, lambda: (torch.backends.cuda.math_sdp_enabled(), torch.backends.cuda.flash_sdp_enabled()))
     check(cudnn_off, cudnn_off, lambda: torch.backends.cudnn.enabled)
     check(torch.autograd.detect_anomaly, torch.autograd.detect_anomaly, torch.is_anomaly_enabled)
+
+    query = torch.randn(2, 2, 40, 32)
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, query, query, query)
+    alone = attend()
+    with trial.beside(math):
+        trial.expect_equal(attend(), alone, "a bystander's attention ran on another thread's kernel")
+
+    class Exported(torch.nn.Module):
+        def forward(self, value: torch.Tensor) -> torch.Tensor:
+            trial.expect(not torch.backends.mkldnn.enabled, "an export did not get its own flags")
+            trial.interject(lambda: trial.expect(torch.backends.mkldnn.enabled, "an export turned oneDNN off")).join()
+            return value + 1
+
+    torch.export.export(Exported(), (query,))
