@@ -73,6 +73,13 @@ FAKE_KERNELS = _path("torch._library.fake_impl")
 DISPATCH_DEPTH = _path("torch._C._len_torch_dispatch_stack")
 START_PROFILE = _name("torch.autograd.profiler.profile._prepare_trace")
 
+# Rewinding a generator
+VMAP = _path("torch._functorch.vmap")
+CHUNKED_VMAP = _name(f"{VMAP}._chunked_vmap")
+RUN_CHECKPOINT = _name("torch.utils.checkpoint._checkpoint_impl", always=False)
+DYNAMO_UTILITIES = _path("torch._dynamo.utils")
+DYNAMO_SOURCES = _path("torch._dynamo.source")
+
 # Unpickling
 UTILITIES = _path("torch._utils")
 UNCHECKED_SPARSE = _name(f"{UTILITIES}._sparse_tensors_to_validate", always=False)

@@ -5,7 +5,7 @@ its own: `rng_kernels` hands it to every random op, and torch's seeding function
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cache
 from typing import Any
 
@@ -17,7 +17,9 @@ from ftsafe._patching.patch import out_of_sight
 from ftsafe._sync.request import WhileInUse, lookup
 from ftsafe._torch.host_random import private_once_seeded
 from ftsafe._torch.rng_devices import DeviceGenerators
-from ftsafe._torch.rng_kernels import GENERATOR, PROCESS_GENERATOR, drawing_privately
+from ftsafe._torch.rng_kernels import GENERATOR, drawing_privately, privately
+from ftsafe._torch.rng_shared import PRIVATELY
+from ftsafe._torch.shared_generators import PROCESS_GENERATOR
 
 
 @decorating
@@ -34,7 +36,8 @@ def rng(seed: int) -> Iterator[Any]:
     seed = _whole_number(seed)
     generator = torch.Generator(device="cpu").manual_seed(seed)
     _make_default_generator_request_aware()
-    with Overrides({GENERATOR: generator}, in_other_threads=drawing_privately) as scope, drawing_privately():
+    values: dict[Hashable, Any] = {GENERATOR: generator, PRIVATELY: privately}
+    with Overrides(values, in_other_threads=drawing_privately) as scope, drawing_privately():
         scope.lasts, scope.reaches_callers = True, False
         private_once_seeded(scope)
         scope.override(torch.random, "default_generator", generator)

@@ -22,10 +22,10 @@ from ftsafe._torch.cuda import cuda_like, device_of_op
 from ftsafe._torch.eager import never_compiled
 from ftsafe._torch.random_ops import PRIVATE_KEY, PRIVATE_KEY_NAME, RandomOp, random_ops
 from ftsafe._torch.rng_devices import DEVICE_GENERATORS, shared_generator
-from ftsafe._torch.rng_shared import lent
+from ftsafe._torch.rng_shared import guard_draws, lent
+from ftsafe._torch.shared_generators import PROCESS_GENERATOR
 
 GENERATOR = "private generator"
-PROCESS_GENERATOR = torch._C.default_generator
 
 # Not CustomRNGKeyId, though it sounds right: including that key changes what layer_norm computes.
 _KEY_NAME = "TESTING_ONLY_GenericMode"
@@ -80,6 +80,7 @@ def _falling_through(keys_of: Callable[..., Any]) -> Callable[..., Any]:
 def _kernel(op: RandomOp) -> Callable[..., Any]:
     @never_compiled
     def draw(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        _follow_into_subclass(keyset)
         # A tracer must record the op as the program wrote it, not with this block's generator built in.
         if lookup(GENERATOR) is not None and not (torch._C._len_torch_dispatch_stack() and _is_tracing()):
             private = _private_generator(op, device_of_op(args, kwargs), args, kwargs)
@@ -99,6 +100,7 @@ def _kernel_without_generator(op: RandomOp) -> Callable[..., Any]:
 
     @never_compiled
     def draw(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        _follow_into_subclass(keyset)
         if not torch._C._len_torch_dispatch_stack():
             if _needs_device_kernel(op, args, kwargs):
                 keyset = keyset.add(PRIVATE_KEY)
@@ -115,6 +117,20 @@ def _kernel_without_generator(op: RandomOp) -> Callable[..., Any]:
                     torch._C._pop_torch_dispatch_stack(None)
 
     return draw
+
+
+def _follow_into_subclass(keyset: Any) -> None:
+    """A subclass's `__torch_dispatch__` runs with our key shut off too, so only a guard further down sees its draws."""
+    if keyset.has(torch.DispatchKey.Python) and not torch._C._len_torch_dispatch_stack():
+        guard_draws()
+
+
+def privately(op: RandomOp, keyset: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """For that guard: make a call that has escaped our key draw from the block's stream after all."""
+    if op.generator is None:
+        return keyset.add(PRIVATE_KEY) if _needs_device_kernel(op, args, kwargs) else keyset, args, kwargs
+    private = _private_generator(op, device_of_op(args, kwargs), args, kwargs)
+    return (keyset, args, kwargs) if private is None else (keyset, *op.given(private, args, kwargs))
 
 
 def _needs_device_kernel(op: RandomOp, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -138,8 +154,7 @@ def _device_kernel(op: RandomOp) -> Callable[..., Any]:
         if (private := _private_generator(op, device, args, kwargs)) is None:  # another thread closed the block
             return op.redispatch(keyset, *args, **kwargs)
         if not is_dropout:
-            backend = cuda_like(device.type)
-            with lent(backend, shared_generator(backend, device.index), private):
+            with lent(shared_generator(cuda_like(device.type), device.index), private):
                 return op.redispatch(keyset, *args, **kwargs)
         tensor, p = args[:2]
         if p == 1:  # draws nothing

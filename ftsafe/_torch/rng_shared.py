@@ -1,33 +1,41 @@
-"""Keeping other threads off a device's default generator while it is not theirs to use.
+"""Guards around every use of a default generator, for the times when it is not simply the caller's to use.
 
-That is so at two times. Up to torch 2.11, a graph capture puts it in a mode in which every other draw raises. And the
-attention kernels take no generator, so inside `rng` the default one is pointed at the private state for one launch.
+- Another request has a view of its own (`shared_generators`).
+- Up to torch 2.11, a graph capture puts it in a mode in which every other draw raises.
+- The attention kernels take no generator, so inside `rng` the default one is pointed at the private state for a launch.
+- Inside `rng`, a tensor subclass draws with the keys of `rng_kernels` shut off.
 
-From the first such time on, every random op passes a kernel that holds the two locks shared. It sits on
-BackendSelect, which all ops fall through until then: torch fills in that entry before it routes calls to it, so
-adding the kernel is safe beside running threads, as replacing a CUDA kernel would not be. It is never removed.
+From the first such time on, every random op passes a kernel. It sits on BackendSelect, which all ops fall through until
+then: torch fills in that entry before it routes calls to it, so adding the kernel is safe beside running threads, as
+replacing a CUDA kernel would not be. It is never removed.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
-from ftsafe._patching.patch import Function, Patch
-from ftsafe._sync.lock import EXCLUSIVE, SHARED, Lock
+from ftsafe._overrides.staged import Staged
+from ftsafe._patching.patch import Function, Patch, innermost
+from ftsafe._sync.lock import Claim
 from ftsafe._sync.object_locks import locked
+from ftsafe._sync.request import lookup
 from ftsafe._torch import captures
-from ftsafe._torch.cuda import capture_takes_generator, cuda_like, device_of_op
+from ftsafe._torch.cuda import capture_takes_generator, cuda_like, device_of_op, plug_in_type
 from ftsafe._torch.eager import never_compiled, unless_compiling
 from ftsafe._torch.random_ops import PRIVATE_KEY, RandomOp, has_kernel, random_ops
 from ftsafe._torch.rng_devices import shared_generator
+from ftsafe._torch.shared_generators import PROCESS_GENERATOR, is_capturing, on_devices, on_host
 
-generators = Lock("the GPU's default generator")
+PRIVATELY = "how to draw privately"
+"""Inside `rng`: takes an op with its keys and arguments, and gives those that draw from the block's stream."""
 
 _KEY_NAME = "BackendSelect"
 _KEY = torch.DispatchKey.BackendSelect
-_CUDA, _PLUG_IN = torch.DispatchKey.CUDA, torch.DispatchKey.PrivateUse1
+_CPU, _CUDA, _PLUG_IN = torch.DispatchKey.CPU, torch.DispatchKey.CUDA, torch.DispatchKey.PrivateUse1
+_HOST = torch.device("cpu")
 _STATE_FUNCTIONS = "get_rng_state set_rng_state manual_seed manual_seed_all seed seed_all initial_seed"
 _libraries: list[Any] = []
 _guarded_backends: dict[Any, Patch] = {}
@@ -49,13 +57,18 @@ def guard_draws() -> None:
             _libraries.append(aten)
 
 
+def guard_every_use() -> None:
+    guard_draws()
+    for backend in (torch.random, torch.cuda, cuda_like(plug_in_type())):
+        if backend is not None and backend not in _guarded_backends:
+            _guard_state_functions(backend)
+
+
 @contextmanager
-def lent(backend: Any, default: Any, private: Any) -> Iterator[None]:
+def lent(default: Any, private: Any) -> Iterator[None]:
     """Make the default generator draw from the state of `private`, with every other user of it kept out."""
-    if backend not in _guarded_backends:
-        guard_draws()
-        _guard_state_functions(backend)
-    with generators.hold(EXCLUSIVE, "attention dropout inside ftsafe.rng"):
+    guard_every_use()
+    with on_devices.alone("attention dropout inside ftsafe.rng"):
         own_state = default.graphsafe_get_state()
         try:
             default.graphsafe_set_state(private)
@@ -67,40 +80,49 @@ def lent(backend: Any, default: Any, private: Any) -> Iterator[None]:
 def _guard(op: RandomOp) -> Callable[..., Any]:
     @never_compiled
     def draw(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        below = keyset.remove(_KEY)
-        is_on_gpu = keyset.has(_CUDA) or keyset.has(_PLUG_IN)
-        if not is_on_gpu or keyset.has(PRIVATE_KEY) or not op.draws(args, kwargs):
-            return op.redispatch(below, *args, **kwargs)
-        device = device_of_op(args, kwargs)
-        backend = cuda_like(device.type)
-        if backend is None or not op.uses(shared_generator(backend, device.index), args, kwargs):
-            return op.redispatch(below, *args, **kwargs)
-        if not capture_takes_generator(device.type):
-            with generators.hold(SHARED, "a random op"):
-                return op.redispatch(below, *args, **kwargs)
-        with (
-            captures.between_captures(device.type, device.index, "a random op"),
-            generators.hold(SHARED, "a random op"),
-        ):
-            return op.redispatch(below, *args, **kwargs)
+        keyset = keyset.remove(_KEY)
+        if (privately := lookup(PRIVATELY)) is not None:
+            keyset, args, kwargs = privately(op, keyset, args, kwargs)
+        if keyset.has(PRIVATE_KEY) or not op.draws(args, kwargs):
+            return op.redispatch(keyset, *args, **kwargs)
+        if keyset.has(_CUDA) or keyset.has(_PLUG_IN):
+            return _draw_on_a_device(op, keyset, args, kwargs)
+        if keyset.has(_CPU) and op.generator and op.uses(PROCESS_GENERATOR, args, kwargs):
+            return on_host.call("a random op", on_host.draw, _HOST, partial(op.redispatch, keyset, *args, **kwargs))
+        return op.redispatch(keyset, *args, **kwargs)
 
     return draw
+
+
+def _draw_on_a_device(op: RandomOp, keyset: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    device, draw = device_of_op(args, kwargs), partial(op.redispatch, keyset, *args, **kwargs)
+    backend = cuda_like(device.type)
+    if backend is None or not op.uses(shared_generator(backend, device.index), args, kwargs):
+        return draw()
+    must_wait = capture_takes_generator(device.type)
+    with captures.between_captures(device.type, device.index, "a random op") if must_wait else nullcontext():
+        if not backend.is_current_stream_capturing():
+            return on_devices.call("a random op", on_devices.draw, device, draw)
+        with Claim(on_devices.lock, on_devices.own_view(), "a random op"):
+            return draw()
 
 
 def _guard_state_functions(backend: Any) -> None:
     with locked(_guarded_backends):
         if backend not in _guarded_backends:
             patch = Patch()
-            for name in _STATE_FUNCTIONS.split():
-                if hasattr(backend, name):
-                    patch.redirect(backend, name, _not_while_lent)
+            guard = unless_compiling(partial(_with_own_view, on_host if backend is torch.random else on_devices))
+            for name in filter(partial(hasattr, backend), _STATE_FUNCTIONS.split()):
+                patch.redirect_function(innermost(backend, name), guard)
+            if hasattr(backend, "CUDAGraph"):  # a replay draws, and not through the dispatcher
+                patch.redirect_function(innermost(backend.CUDAGraph, "replay"), guard)
             _guarded_backends[backend] = patch
 
 
-@unless_compiling
-def _not_while_lent(stock: Function) -> Function:
+def _with_own_view(generators: Staged, stock: Function) -> Function:
     def use_state(*args: Any, **kwargs: Any) -> Any:
-        with generators.hold(SHARED, f"{stock.__name__}()"):
+        if generators is on_devices and is_capturing():
             return stock(*args, **kwargs)
+        return generators.call(f"{stock.__name__}()", partial(stock, *args, **kwargs))
 
     return use_state

@@ -81,6 +81,11 @@ SHIMS: tuple[Shim, ...] = (
         "One thread's switches for checkpointing and saved tensors apply to every thread.",
     ),
     Shim(
+        "torch.generator_rewinds",
+        ("torch", "torch.utils.checkpoint", "torch._prims.rng_prims", "torch._dynamo.convert_frame"),
+        "fork_rng, checkpointing and compiling make other threads repeat random numbers, and spoil gradients.",
+    ),
+    Shim(
         "torch.first_import",
         ("importlib",),  # in place before torch itself is imported
         "Threads that first import parts of torch together get a deadlock error or a half-initialised module.",

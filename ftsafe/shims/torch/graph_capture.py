@@ -9,17 +9,18 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from ftsafe._errors import ShimError
 from ftsafe._patching.patch import Function, Patch, expect, innermost
 from ftsafe._patching.redirect import Redirect
-from ftsafe._sync.lock import SHARED
 from ftsafe._sync.request import WhileInUse
 from ftsafe._torch import captures, rng_shared
 from ftsafe._torch.cuda import REGISTER_PLUG_IN, RUN_BACKWARD, capture_takes_generator, cuda_like, plug_in_type
 from ftsafe._torch.eager import unless_compiling
+from ftsafe._torch.shared_generators import on_devices
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:
@@ -87,8 +88,8 @@ class _Captures:
             else:
                 kwargs["capture_error_mode"] = _for_this_thread(kwargs.get("capture_error_mode", "global"))
             index = self._devices[graph] = self._backend.current_device()
-            with self._turn(graph, index), rng_shared.generators.hold(SHARED, "capture_begin()"):
-                return stock(graph, *args, **kwargs)
+            with self._turn(graph, index):
+                return on_devices.call("capture_begin()", partial(stock, graph, *args, **kwargs))
 
         return capture_begin
 

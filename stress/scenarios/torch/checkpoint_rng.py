@@ -1,4 +1,4 @@
-"""Checkpointing replays dropout from the shared generator, so two trainers get wrong gradients. Opt in with rng."""
+"""Checkpointing replays dropout from the shared generator, so two trainers get wrong gradients. Here each has a seed."""
 
 from typing import Any
 
