@@ -140,3 +140,23 @@ def test_a_worker_that_compiles_nothing_is_not_warned(shims):
 def test_backend_flags_reach_only_their_request():
     done = run_python("-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("backend_flags_program.py"))
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_another_thread_may_step_a_profile_within_a_phase_and_stop_one_of_all_threads():
+    run_program("""
+        import ftsafe.auto, pytest, torch
+        from concurrent.futures import ThreadPoolExecutor
+        from torch.profiler import _ExperimentalConfig, profile, schedule
+
+        other = ThreadPoolExecutor(1)
+        with profile(schedule=schedule(wait=0, warmup=0, active=2)) as session:
+            torch.ones(1).sin()
+            other.submit(session.step).result()
+            with pytest.raises(RuntimeError, match="only by the thread that started it"):
+                other.submit(session.step).result()
+            assert session.step_num == 1
+        assert "aten::sin" in [event.name for event in session.events()]
+
+        (session := profile(experimental_config=_ExperimentalConfig(profile_all_threads=True))).start()
+        other.submit(session.stop).result()
+    """)
