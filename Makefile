@@ -3,7 +3,7 @@ STACK ?= current
 ARGS ?=
 BENCHMARKS = startup overhead scaling contention service loading sharing locks scopes pool checkpoint garbage explorer detector
 
-# Importing triton turns the GIL back on unless PYTHON_GIL=0, which a build with the GIL refuses.
+# The stock side of each comparison imports triton, which turns the GIL on unless PYTHON_GIL=0.
 SET_UP = python=$$(python3 tools/stack.py "$(STACK)") && \
 	if $$python -VV | grep -q free-threading; then export PYTHON_GIL=0; fi &&
 

@@ -44,6 +44,7 @@ def warn(message: str, event: str = "warning") -> None:
     while frame.f_back and (
         frame.f_globals.get("__name__", "").startswith(("ftsafe._", "ftsafe.shims", "contextlib"))
         or frame.f_code.co_filename == "<ftsafe route>"  # generated code, which has the globals of what it wraps
+        or "importlib._bootstrap" in frame.f_code.co_filename
     ):
         frame = frame.f_back
         level += "importlib._bootstrap" not in frame.f_code.co_filename  # `warnings` does not count those

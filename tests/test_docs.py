@@ -6,7 +6,7 @@ import runpy
 import pytest
 
 import ftsafe.stress
-from support import CHECKOUT, run_python
+from support import CHECKOUT, FREE_THREADED, run_python
 
 PAGES = [CHECKOUT / "README.md", CHECKOUT / "CONTRIBUTING.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 
@@ -50,5 +50,6 @@ def test_the_reference_describes_every_public_name():
 
 def test_the_readmes_race_is_mended_by_the_one_line():
     race, _, line, right = re.findall(r"^```\w+\n(.*?)^```", PAGES[0].read_text(), re.MULTILINE | re.DOTALL)[:4]
-    done = run_python("-c", line + race)
-    assert done.stdout == right, done.stderr
+    gil = "import sys; print(getattr(sys, '_is_gil_enabled', lambda: True)())"
+    done = run_python("-c", line + race + gil, env={"PYTHON_GIL": None})
+    assert done.stdout == f"{right}{not FREE_THREADED}\n", done.stderr

@@ -42,7 +42,7 @@ def _describe(found: Checkup) -> Iterator[str]:
     for enabler in found.gil_enablers:
         importers.setdefault(enabler["extension"], []).append(enabler["imported_by"])
     for extension, names in importers.items():
-        verb = "would turn" if found.gil_setting else "turns"
+        verb = "would turn" if found.gil_setting or not found.gil_enabled else "turns"
         yield f"           {extension} {verb} it on, when you import {' or '.join(names)}"
     yield f"Versions   {', '.join(f'{name} {version}' for name, version in found.versions.items())}"
 
@@ -63,7 +63,7 @@ def _gil(found: Checkup) -> str:
     if found.gil_enabled is None:
         return "unknown, as the libraries could not be imported"
     because = f", because PYTHON_GIL={found.gil_setting}" if found.gil_setting else ""
-    return f"{'on' if found.gil_enabled else 'off'} after importing the libraries{because}"
+    return f"{'on' if found.gil_enabled else 'off'} after importing the libraries under ftsafe{because}"
 
 
 def _section(title: str, items: list[str]) -> Iterable[str]:

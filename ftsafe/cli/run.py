@@ -51,6 +51,8 @@ def execute(arguments: argparse.Namespace) -> int:
         gil = "this Python is not free-threaded, so the GIL is on"
     elif environment.get("PYTHON_GIL") == "1":
         gil = "the GIL stays on, as PYTHON_GIL=1 asks"
+    elif not arguments.no_shims and environment.get("PYTHON_GIL") != "0":
+        gil = "the GIL is kept off, unless an extension other than triton needs it"
     else:
         environment["PYTHON_GIL"] = "0"
         gil = "the GIL is kept off (PYTHON_GIL=0)"

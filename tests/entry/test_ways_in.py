@@ -104,7 +104,8 @@ def state():
 
 if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        print(json.dumps([sys.argv[1:], state(), pool.apply(state), getattr(sys.flags, "gil", None) == 0]))
+        is_gil_off = not getattr(sys, "_is_gil_enabled", lambda: True)()
+        print(json.dumps([sys.argv[1:], state(), pool.apply(state), is_gil_off]))
     sys.exit(7)
 """
 

@@ -79,7 +79,7 @@ def _next_steps(found: Checkup) -> Iterator[str]:
     elif found.gil_setting == "1":
         yield "Unset PYTHON_GIL=1 (or -X gil=1), which keeps the GIL on."
     elif found.gil_enabled:
-        yield "Keep the GIL off: start programs with `ftsafe run`, or set PYTHON_GIL=0."
+        yield "Upgrade the extension that turns the GIL on, or set PYTHON_GIL=0 to take the risk of running it without."
     if not found.versions.keys() & {"torch", "accelerate", "transformers"}:
         yield "Install torch, accelerate or transformers: there is nothing to protect yet."
     else:

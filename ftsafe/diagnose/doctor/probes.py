@@ -68,6 +68,8 @@ class Probe:
 
 def _find_what_enables_the_gil(report: Report) -> None:
     """Python names only the first culprit in a process, so each small extension gets a fork to itself."""
+    import ftsafe
+
     for name in filter(exists, _SMALL_EXTENSIONS if hasattr(os, "fork") else ()):
         if pid := os.fork():
             os.waitpid(pid, 0)
@@ -76,6 +78,7 @@ def _find_what_enables_the_gil(report: Report) -> None:
                 _import_watching_the_gil(name, report)
             finally:
                 os._exit(0)
+    ftsafe.install(only="triton.gil, tokenizers.gil", skip=())  # or those two would hide any other
     for name in filter(exists, _LIBRARIES):
         if _import_watching_the_gil(name, report):
             return

@@ -3,6 +3,7 @@
 from ftsafe._patching.shim import Shim
 
 SHIMS: tuple[Shim, ...] = (
+    Shim("tokenizers.gil", ("importlib",), "Before 0.23, importing tokenizers turns the GIL back on."),
     Shim(
         "tokenizers.already_borrowed",
         ("tokenizers",),

@@ -137,7 +137,7 @@ SHIMS: tuple[Shim, ...] = (
     Shim(
         "torch.profiler",
         ("torch",),
-        "Overlapping profiles share one session, so they lose their events or crash the process.",
+        "Profiles that overlap, or that another thread stops, lose their events or crash the process.",
     ),
     Shim(
         "torch.sparse_checks",

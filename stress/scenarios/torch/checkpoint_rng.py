@@ -1,4 +1,4 @@
-"""Checkpointing replays dropout from the shared generator, so two trainers get wrong gradients. Here each has a seed."""
+"""Checkpointing replays dropout from the shared generator, so two trainers get wrong gradients. Here, under rng."""
 
 from typing import Any
 
