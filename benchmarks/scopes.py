@@ -1,11 +1,15 @@
-"""The cost of a private random stream, and of the device gate on one copy."""
+"""The cost of a private random stream, of the device gate on a copy, and of the guards of flags and generators."""
+
+from contextlib import nullcontext
 
 import torch
 from harness import median_ratio, report, seconds, timer
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import ftsafe
 from ftsafe._devices.copy_gate import gate_copies
+from ftsafe._torch.rng_shared import guard_draws
 
 torch.set_num_threads(1)
 config = GPT2Config(vocab_size=128, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=None, pad_token_id=0)
@@ -38,3 +42,19 @@ report(
     "a copy through the device gate (on the CPU key), added",
     f"{(min(copy() for _ in range(9)) - before) / 0.02:.1f} us",
 )
+
+query = torch.ones(1, 1, 2, 4)
+calls = {
+    "attention": lambda: torch.nn.functional.scaled_dot_product_attention(query, query, query),
+    "a random op": target.uniform_,
+}
+timers = {name: timer([call], 20_000) for name, call in calls.items()}
+unguarded = {name: min(measure() for _ in range(9)) for name, measure in timers.items()}
+with ftsafe.patched():
+    with sdpa_kernel(SDPBackend.MATH):
+        seconds([nullcontext], 1)  # a second thread
+    guard_draws()
+    for name, measure in timers.items():
+        report(
+            f"{name} through its guard, added", f"{(min(measure() for _ in range(9)) - unguarded[name]) / 0.02:.1f} us"
+        )

@@ -43,7 +43,7 @@ class Overrides(Scope):
         self.values[key] = value
 
     def _make_room(self, owner: object, name: str) -> Hashable:
-        if isinstance(owner, ModuleType) and not _is_function(vars(owner).get(name)):
+        if isinstance(owner, ModuleType) and not _takes_a_proxy(owner, vars(owner).get(name)):
             redirect_readers(owner, name, self)
             return flag_key(owner, name)
         with WhileInUse.lock:
@@ -63,5 +63,6 @@ def read(owner: object, name: str, default: Any = ABSENT) -> Any:
     return value
 
 
-def _is_function(value: object) -> bool:
-    return callable(value) and not isinstance(value, type)
+def _takes_a_proxy(module: ModuleType, value: object) -> bool:
+    """A class has to stay one for bystanders. But `torch` is too hot to be given flags, so a proxy must do there."""
+    return callable(value) and (not isinstance(value, type) or module.__name__ == "torch")

@@ -50,6 +50,7 @@ def ptx(size):
 
 with ThreadPoolExecutor(4) as pool:
     print(all(f"tensor<{2**n}x" in text for n, text in enumerate(pool.map(ptx, [2, 4, 8, 16]), 1)))
+assert triton.runtime.jit.mangle_type(1.5) == "fp32"
 print(sys._is_gil_enabled(), gc.isenabled())
 """
 

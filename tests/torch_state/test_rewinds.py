@@ -129,3 +129,13 @@ def test_rng_covers_wrapper_subclasses(kind, draw):
     with ftsafe.rng(3):
         assert plain(draw(tensor)) == alone
     assert torch.get_rng_state().equal(state)
+
+
+def test_a_thread_still_keeps_the_stream_of_a_block_that_has_ended(shims):
+    ended, drawn = threading.Event(), []
+    with ftsafe.rng(4):
+        (thread := threading.Thread(target=lambda: (ended.wait(LIMIT), drawn.append(number())))).start()
+    ended.set()
+    thread.join(LIMIT)
+    with ftsafe.rng(4):
+        assert drawn == [number()]

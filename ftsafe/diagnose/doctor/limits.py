@@ -12,21 +12,13 @@ class Note(NamedTuple):
 
 TORCH_LIMITS = (
     Note(
-        "sdpa_kernel, cudnn.flags, matmul precision, deterministic algorithms and detect_anomaly are C++ globals, "
-        "so other threads see them.",
+        "Plain settings, such as matmul precision and deterministic algorithms, change every thread, and so does a "
+        "detect_anomaly block.",
         "Set them once, before the threads start.",
     ),
     Note(
         "Module.to() and `param.data = ...` free memory that another thread's kernel may still be reading.",
         "Do it inside `with ftsafe.exclusive(model):`.",
-    ),
-    Note(
-        "torch.export turns oneDNN and cuDNN off for the process, so other threads' convolutions round differently.",
-        "Export before the threads start.",
-    ),
-    Note(
-        "A torch.compile compilation rewinds the shared generator, so other threads repeat random numbers.",
-        "Call a compiled function once before the threads start, or draw inside `with ftsafe.rng(seed):`.",
     ),
 )
 

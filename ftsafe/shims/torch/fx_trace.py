@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ftsafe._overrides.overrides import Overrides
+from ftsafe._overrides.request_local import make_request_local
 from ftsafe._patching.patch import Function, Patch, expect, mentions
 from ftsafe._sync import request
 from ftsafe._torch import names
@@ -24,6 +25,7 @@ def apply(module: ModuleType, patch: Patch) -> None:
         _mend_symbolic_trace(names.find(names.SYMBOLIC_TRACE), patch)
     elif module.__name__.startswith("transformers."):  # transformers 4 patches torch's factories before it calls fx
         patch.wrap(module.HFTracer, "trace", tracing_alone)
+        make_request_local(patch, module.HFTracer, "patch_for_tracing", "setattr")
     else:
         patch.wrap(getattr(module, names.MAKE_FX_TRACER), "trace", tracing_alone)
 

@@ -49,14 +49,14 @@ def _needs_a_view() -> bool:
 @unless_compiling
 def _block_with_a_view(stock: Function) -> Function:
     @contextmanager
-    def with_a_view(block: AbstractContextManager[Any]) -> Iterator[Any]:
-        with own_view_of_generators(f"{stock.__name__}()"), block as value:
+    def with_a_view(block: AbstractContextManager[Any], devices: object) -> Iterator[Any]:
+        with own_view_of_generators(f"{stock.__name__}()", may_start_cuda=devices != []), block as value:
             yield value
 
     def make_block(*args: Any, **kwargs: Any) -> Any:
         block = stock(*args, **kwargs)
-        is_enabled = stock.__name__ != "fork_rng" or args[1]  # a redirect passes every argument by position
-        return with_a_view(block) if is_enabled and _needs_a_view() else block
+        devices, is_enabled = args[:2] if stock.__name__ == "fork_rng" else (None, True)  # a redirect passes them so
+        return with_a_view(block, devices) if is_enabled and _needs_a_view() else block
 
     return make_block
 
@@ -73,7 +73,9 @@ def _calling(stock: Function, *, records: bool) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or kwargs.get("preserve_rng_state") is False or not _needs_a_view():
             return stock(*args, **kwargs)
-        with own_view_of_generators(f"{stock.__name__}()", (args, kwargs) if records else None):
+        with own_view_of_generators(
+            f"{stock.__name__}()", (args, kwargs) if records else None, may_start_cuda=not records
+        ):
             return stock(*args, **kwargs)
 
     return stays_eager(call)
