@@ -60,6 +60,7 @@ CHECKPOINT_DEBUG = _name("torch.utils.checkpoint._checkpoint_debug_enabled")
 ALLOWS_MUTATION = _name("torch.autograd.graph._allow_mutation_on_saved_tensors_enabled")
 AUTOCAST_IS_ON = _name("torch.cpu.amp.autocast()._enabled")
 SET_ATTENTION_FLAGS = _name("torch.nn.attention._sdpa_kernel")
+EINSUM_SETTERS = {name: _name(f"torch.backends.opt_einsum._set_{name}") for name in ("enabled", "strategy")}
 EXPORTS_FLAGS = _name("torch.export._trace._ignore_backend_decomps")
 FUNCTORCH_TRANSFORMS = _path("torch._functorch.eager_transforms")
 

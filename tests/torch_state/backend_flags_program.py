@@ -140,6 +140,17 @@ def test_what_a_bystander_sets_outlasts_a_block_and_what_the_block_does_not_undo
     cudnn.benchmark = mkldnn.deterministic = False
 
 
+def test_the_flags_of_einsum_are_checked_and_reach_only_their_request(monkeypatch):
+    einsum = torch.backends.opt_einsum
+    monkeypatch.setattr(einsum.m, "is_available", lambda: True)
+    monkeypatch.setattr(einsum.m, "enabled", False)
+    with einsum.flags(enabled=True, strategy="greedy"):
+        assert (einsum.enabled, einsum.strategy, elsewhere(lambda: einsum.enabled)) == (True, "greedy", False)
+        with pytest.raises(ValueError, match="strategy"), einsum.flags(strategy="fastest"):
+            pass
+    assert not einsum.enabled
+
+
 def test_a_compile_or_a_graph_with_a_block_does_not_reach_a_bystander():
     seen = []
 

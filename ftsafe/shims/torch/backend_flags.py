@@ -4,19 +4,21 @@ Where only certain ops read a flag, each request gets a view of its own. Autogra
 so blocks that disagree on such a flag take turns.
 """
 
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
+from ftsafe._overrides.overrides import Overrides
 from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._overrides.settings import holding
 from ftsafe._patching.block_classes import Block, redirect_block_class
-from ftsafe._patching.patch import Function, Patch
+from ftsafe._patching.patch import Function, Patch, expect_parameters
+from ftsafe._patching.redirect import clone, unredirected
 from ftsafe._sync.request import block_with, lookup
 from ftsafe._torch import names
 from ftsafe._torch.backend_flags import Flags, attention_flags, library_flags
 from ftsafe._torch.eager import unless_compiling
-from ftsafe.shims._settings import take_turns
 
 _COMPILED_BLOCK = "a compiled sdpa_kernel block"
 
@@ -35,7 +37,7 @@ def apply(module: ModuleType, patch: Patch) -> None:
         *(getattr(module.backends, name) for name in ("cudnn", "mkldnn", "nnpack", "miopen")),
     ]:
         _give_a_view(patch, vars(backend).get("m", backend), "flags", library_flags)  # wrapped, to have properties
-    take_turns(patch, module.backends.opt_einsum.m, "flags", "torch.backends.opt_einsum.flags")
+    _override_einsum_flags(module.backends.opt_einsum.m, patch)
     _take_turns_at_checks(module, patch)
 
 
@@ -64,6 +66,23 @@ def _in_a_compiled_block(stock: Function) -> Function:
                 own.close()
 
     return set_flags
+
+
+def _override_einsum_flags(module: ModuleType, patch: Patch) -> None:
+    """These two are Python's own globals, which need no guards."""
+    expect_parameters(module, "flags", *names.EINSUM_SETTERS)
+
+    @contextmanager
+    def flags(*values: object) -> Iterator[None]:
+        with Overrides() as scope:
+            for (name, setter), value in zip(names.EINSUM_SETTERS.items(), values, strict=True):
+                if value is not None:
+                    trial = vars(module) | {"enabled": module.enabled}  # upstream's checks, whose store goes nowhere
+                    clone(unredirected(getattr(module, setter)), namespace=trial)(value)
+                    scope.override(module, name, value)
+            yield
+
+    patch.redirect_context(module, "flags", unless_compiling(lambda stock: flags))
 
 
 def _take_turns_at_checks(torch: ModuleType, patch: Patch) -> None:
