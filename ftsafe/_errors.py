@@ -27,7 +27,12 @@ def log(event: str, message: str) -> None:
     if logging is not None and hasattr(logging, "captureWarnings"):  # the last that its import defines
         logger = logging.getLogger("ftsafe")
         if logger.hasHandlers():  # or logging's last resort would print each warning a second time
-            logger.log(_LEVELS[event], "%s", message, extra={"ftsafe_event": event})
+            logger.log(_LEVELS[event], "%s", _on_one_line(message), extra={"ftsafe_event": event})
+
+
+def _on_one_line(message: str) -> str:
+    """Messages quote names that users chose, and a line break in one would pass for a record of its own."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in message)
 
 
 def warn(message: str, event: str = "warning") -> None:
@@ -39,6 +44,7 @@ def warn(message: str, event: str = "warning") -> None:
     while frame.f_back and (
         frame.f_globals.get("__name__", "").startswith(("ftsafe._", "ftsafe.shims", "contextlib"))
         or frame.f_code.co_filename == "<ftsafe route>"  # generated code, which has the globals of what it wraps
+        or "importlib._bootstrap" in frame.f_code.co_filename
     ):
         frame = frame.f_back
         level += "importlib._bootstrap" not in frame.f_code.co_filename  # `warnings` does not count those

@@ -62,6 +62,9 @@ CHECKPOINT_EARLY_STOP = _name("torch.utils.checkpoint._enable_checkpoint_early_s
 CHECKPOINT_DEBUG = _name("torch.utils.checkpoint._checkpoint_debug_enabled")
 ALLOWS_MUTATION = _name("torch.autograd.graph._allow_mutation_on_saved_tensors_enabled")
 AUTOCAST_IS_ON = _name("torch.cpu.amp.autocast()._enabled")
+SET_ATTENTION_FLAGS = _name("torch.nn.attention._sdpa_kernel")
+EINSUM_SETTERS = {name: _name(f"torch.backends.opt_einsum._set_{name}") for name in ("enabled", "strategy")}
+EXPORTS_FLAGS = _name("torch.export._trace._ignore_backend_decomps")
 FUNCTORCH_TRANSFORMS = _path("torch._functorch.eager_transforms")
 
 DISPATCH = _path("torch.utils._python_dispatch")
@@ -73,6 +76,13 @@ DISPATCH_FLAGS = (
 FAKE_KERNELS = _path("torch._library.fake_impl")
 DISPATCH_DEPTH = _path("torch._C._len_torch_dispatch_stack")
 START_PROFILE = _name("torch.autograd.profiler.profile._prepare_trace")
+
+# Rewinding a generator
+VMAP = _path("torch._functorch.vmap")
+CHUNKED_VMAP = _name(f"{VMAP}._chunked_vmap")
+RUN_CHECKPOINT = _name("torch.utils.checkpoint._checkpoint_impl", always=False)
+DYNAMO_UTILITIES = _path("torch._dynamo.utils")
+DYNAMO_SOURCES = _path("torch._dynamo.source")
 
 # Unpickling
 UTILITIES = _path("torch._utils")

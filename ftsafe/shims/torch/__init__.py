@@ -67,8 +67,8 @@ SHIMS: tuple[Shim, ...] = (
     ),
     Shim(
         "torch.backend_flags",
-        ("torch",),
-        "Overlapping sdpa_kernel, cudnn.flags or detect_anomaly blocks get each other's setting and leave it on.",
+        ("torch", "torch.export._trace"),
+        "Every thread gets the flags of an sdpa_kernel or cudnn.flags block, or an export, and overlaps leave them on.",
     ),
     Shim(
         "torch.forward_ad",
@@ -79,6 +79,11 @@ SHIMS: tuple[Shim, ...] = (
         "torch.checkpoint_flags",
         ("torch", "torch.utils.checkpoint"),
         "One thread's switches for checkpointing and saved tensors apply to every thread.",
+    ),
+    Shim(
+        "torch.generator_rewinds",
+        ("torch", "torch.utils.checkpoint", "torch._prims.rng_prims", "torch._dynamo.convert_frame"),
+        "fork_rng, checkpointing and compiling make other threads repeat random numbers, and spoil gradients.",
     ),
     Shim(
         "torch.first_import",
@@ -132,7 +137,7 @@ SHIMS: tuple[Shim, ...] = (
     Shim(
         "torch.profiler",
         ("torch",),
-        "Overlapping profiles share one session, so they lose their events or crash the process.",
+        "Profiles that overlap, or that another thread stops, lose their events or crash the process.",
     ),
     Shim(
         "torch.sparse_checks",
