@@ -9,7 +9,7 @@ import dis
 import sys
 from collections import deque
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -64,7 +64,7 @@ def targets(expression: Expression, frame: FrameType) -> list[Target]:
     """Return all that an expression may stand for, but for objects that the function has just made."""
     form, name, operands = expression.form, expression.name, expression.operands
     if form is Form.LOCAL:
-        value = frame.f_locals.get(name, UNKNOWN) if can_read_variables(frame.f_code) else UNKNOWN
+        value = frame.f_locals.get(name, UNKNOWN) if can_read_variables(frame.f_code, frame.f_lasti) else UNKNOWN
         return [Target(value, (), value is not UNKNOWN)]
     if form is Form.ATTRIBUTE:
         return [_attribute(owner, name) for owner in targets(operands[0], frame)]
@@ -222,15 +222,25 @@ def slot_value(owner: object, slot: MemberDescriptorType) -> Any:
         return UNKNOWN
 
 
-def can_read_variables(code: CodeType) -> bool:
+def can_read_variables(code: CodeType, offset: int) -> bool:
     """Before Python 3.13, reading a frame's variables changes the dict that `locals()` gave out."""
-    return sys.version_info >= (3, 13) or "locals" not in code.co_names or _only_looks_up_locals(code)
+    if sys.version_info >= (3, 13) or "locals" not in code.co_names:
+        return True
+    return not any(offset in span for span in _while_locals_are_out(code))
 
 
-@cache
-def _only_looks_up_locals(code: CodeType) -> bool:
-    """Say whether each `locals()` is at once indexed, as in diffusers' pipelines, so that nothing keeps the dict."""
-    calls = [site for site in read(code).sites if site.action is Action.CALL and site.target.last_name == "locals"]
-    steps = list(dis.get_instructions(code))
-    following = {step.offset: steps[position + 1 : position + 3] for position, step in enumerate(steps)}
-    return all([step.opname for step in following[site.offset]][1:] == ["BINARY_SUBSCR"] for site in calls)
+@lru_cache(maxsize=256)
+def _while_locals_are_out(code: CodeType) -> list[range]:
+    """Return the offsets at which the function may still be using that dict."""
+    calls = {
+        site.offset for site in read(code).sites if site.action is Action.CALL and site.target.last_name == "locals"
+    }
+    steps, spans = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"], []
+    for position, step in enumerate(steps):
+        if step.offset in calls:
+            first, second, *_ = following = [*steps[position + 1 : position + 10], step]
+            if first.opname in ("LOAD_ATTR", "GET_ITER"):  # until the end of the loop over it, if there is one
+                spans += [range(step.offset, each.argval) for each in following if each.opname == "FOR_ITER"][:1]
+            elif first.opname != "CONTAINS_OP" and second.opname != "BINARY_SUBSCR":
+                spans.append(range(step.offset, len(code.co_code)))
+    return spans

@@ -173,7 +173,7 @@ class Record:
         if state.get(names.BUFFERS):
             self._with_buffers.add(key)
         if children := state.get(names.CHILDREN):
-            held += children.copy().items()
+            held += list(children.items())
         for name in _HOOKS:
             if state.get(name):
                 for hook in list(state[name].values()):  # what they hold is their owner's

@@ -88,7 +88,7 @@ class Code:
                 self.instructions[site.offset] = site
                 store = site.update or site
                 is_store = store.action in (Action.STORE_ITEM, Action.STORE_ATTRIBUTE, Action.OPERATE)
-                if is_store and has_no_source(store.target) and can_read_variables(code):
+                if is_store and has_no_source(store.target) and can_read_variables(code, site.offset):
                     self.variables[site.offset] = store.target.name
                 if site.action is not Action.LOAD and site.next_offset >= 0:
                     self.after_additions[site.next_offset] = site

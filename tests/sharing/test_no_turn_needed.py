@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import ftsafe
-from ftsafe._models import watching
+from ftsafe._models import call_sites, watching
 from ftsafe._models.calls import models
 from support import LIMIT, NO_STALLS, elsewhere, spawn, wait_until
 
@@ -276,7 +276,8 @@ def is_switched_off(function):
     return id(function.__code__) in watching.switched_off
 
 
-def test_a_hot_site_is_switched_off_only_while_no_call_depends_on_it(parked, queued):
+def test_a_hot_site_is_switched_off_only_while_no_call_depends_on_it(parked, queued, monkeypatch):
+    monkeypatch.setattr(call_sites, "QUICK_SECONDS", 1000)  # so that a busy machine changes nothing
     hot, other = ftsafe.share(Searching()), ftsafe.share(Searching())
     other(1)
     hot(50_000)
