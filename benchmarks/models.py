@@ -99,13 +99,40 @@ def hot_loop():
     """The stock side runs a copy of the code that no call has met."""
     untouched = {"Beam": type("Beam", (), {name: clone(vars(Beam)[name], {}) for name in ("__init__", "grow")})}
     stock, model = clone(search, untouched), ftsafe.share(Searching())
-    for label, job in (("inside a call", model), ("outside any call", search)):
-        ratio = median_ratio(*(lambda f=f: cpu_seconds(lambda: f(200_000)) for f in (job, stock)), 15)
-        report(f"a tight loop of stores to a temporary, {label}", f"{ratio:.2f}x", "1x" * (job is search))
+    for label, job, beside in (
+        ("inside a call", model, nullcontext),
+        ("outside any call", search, nullcontext),
+        ("outside, while a call is in flight", search, a_call_in_flight),
+    ):
+        with beside():
+            ratio = median_ratio(*(lambda f=f: cpu_seconds(lambda: f(20_000), 10) for f in (job, stock)), 31)
+        report(f"a tight loop that calls run too, {label}", f"{ratio:.2f}x", "1x" * (job is search))
+
+
+@contextmanager
+def a_call_in_flight():
+    model, is_inside, stop = ftsafe.share(nn.Identity()), threading.Event(), threading.Event()
+    model.register_forward_hook(lambda *_: (is_inside.set(), stop.wait(), None)[-1])
+    thread = threading.Thread(target=model, args=[X])
+    thread.start(), is_inside.wait()
+    try:
+        yield
+    finally:
+        stop.set(), thread.join()
+
+
+def assignments():
+    """`Module.__setattr__` stays watched once any call has been made, so stock runs a copy of it."""
+    setter, layer = clone(nn.Module.__setattr__, nn.Module.__setattr__.__globals__), nn.Linear(2, 2)
+    jobs = (
+        lambda f=f: cpu_seconds(lambda: f(layer, "training", True), 10_000) for f in (nn.Module.__setattr__, setter)
+    )
+    report("an assignment on a module, outside any call", f"{median_ratio(*jobs, 31):.2f}x", "1x")
 
 
 def clone(function, namespace):
-    return type(function)(function.__code__.replace(), namespace)
+    code = function.__code__.replace(co_qualname=f"copy of {function.__name__}")
+    return type(function)(code, namespace, closure=function.__closure__)
 
 
 X = torch.ones(1, 16)
@@ -116,3 +143,4 @@ with torch.no_grad():
         many_modules(Block, count, another_model_changing, " beside a changing model")
         many_modules(InPlaceBlock, count, nullcontext, " that add in place")
 hot_loop()
+assignments()

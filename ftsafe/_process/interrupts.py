@@ -5,7 +5,9 @@ A handler may raise any type: an alarm's TimeoutError is an OSError. So code tha
 
 from __future__ import annotations
 
-from types import TracebackType
+TYPE_CHECKING = False  # see ftsafe.auto
+if TYPE_CHECKING:
+    from types import TracebackType
 
 
 def is_interruption(error: BaseException) -> bool:
