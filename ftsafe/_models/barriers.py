@@ -6,7 +6,7 @@ resolved from the frame. `judge` then decides whether the change needs a turn.
 
 from _thread import get_ident
 from time import perf_counter
-from types import CodeType, FrameType
+from types import CodeType, FrameType, MethodType
 from typing import Any
 
 from torch.nn import Module
@@ -72,7 +72,10 @@ def _constructor_of(frame: FrameType) -> object:
 def _on_return(code: CodeType, offset: int, result: object) -> None:
     """A module has been given an attribute, a layer, a hook or new weights, by a call or from outside."""
     variables = frame_of(code).f_locals
-    if is_a_part(module := variables.get(code.co_varnames[0])) and type(variables.get("value", module)) not in ATOMS:
+    if not is_a_part(module := variables.get(code.co_varnames[0])):
+        return
+    kind = type(value := variables.get("value", module))
+    if kind not in ATOMS and not (kind is MethodType and is_a_part(value.__self__)):
         notice_change(module)
 
 
@@ -106,11 +109,7 @@ def _on_instruction(code: CodeType, offset: int) -> object:
     if (call := watched_call()) is None:
         count_idle_event(known, depends_on_barriers)
     elif site is not None:
-        if (
-            call.has_looked
-            and (name := known.variables.get(offset))
-            and call.parts.lacks(frame_of(code).f_locals.get(name))
-        ):
+        if (name := known.variables.get(offset)) and call.clears(frame_of(code).f_locals.get(name)):
             charge_for(call, QUICK_SECONDS)
             return None
         began = perf_counter()

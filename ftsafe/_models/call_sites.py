@@ -12,16 +12,18 @@ from types import (
     ModuleType,
     NoneType,
 )
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from ftsafe._code.expressions import ANYTHING, Expression, Form, Site
 from ftsafe._code.mutators import changes_its_argument, changes_its_receiver
-from ftsafe._code.resolver import UNKNOWN, Target, value_of
+from ftsafe._code.resolver import UNKNOWN, Target, can_read_variables, value_of
 from ftsafe._models import mutexes, watching
 from ftsafe._models.budget import EVENT_SECONDS, QUICK_SECONDS, charge, charge_for, watched_call
 from ftsafe._models.calls import Call, depends_on_barriers, running_calls
 from ftsafe._models.contents import can_be_a_part
-from ftsafe._models.effects import Effect, changed_by, effect_of
+from ftsafe._models.effects import Effect, changed_by, effect_of, variables_of
 from ftsafe._models.judge import Change, judge
 from ftsafe._models.watching import Code, codes, count_idle_event
 from ftsafe._process.monitoring import DISABLE, frame_of
@@ -30,6 +32,18 @@ from ftsafe._torch.eager import never_compiled
 _STORES_BY_KEY = ("setattr", "__setattr__", "setitem", "__setitem__")
 _METHODS = (FunctionType, MethodType, BuiltinFunctionType, MethodDescriptorType)
 _OF_MUTEXES = (*mutexes.TAKING, *mutexes.LEAVING)
+
+
+class _Shortcut(NamedTuple):
+    """How to judge a site at once, as long as it has this callee."""
+
+    callee: Any
+    variables: tuple[str, ...] = ()
+    """Those that hold what it changes."""
+    flag: str = ""
+    """One that says whether it does."""
+    changes_the_first: bool = False
+    may_be_a_view: bool = False
 
 
 @never_compiled
@@ -41,7 +55,7 @@ def on_call(code: CodeType, offset: int, callee: Any, first: Any) -> object:
         if site.is_open_ended or not watching.is_known(callee):
             count_idle_event(known, depends_on_barriers)
             return None
-    elif site.is_open_ended and _is_quickly_cleared(call, known, offset, callee, first):
+    elif site.is_open_ended and _is_quickly_cleared(call, known, code, offset, callee, first):
         return None
     began, is_seen = perf_counter(), watching.watch_callee(callee) if call else _runs_watched_code(callee)
     mutex = None if is_seen else _mutex_of(callee, first)
@@ -49,13 +63,13 @@ def on_call(code: CodeType, offset: int, callee: Any, first: Any) -> object:
     if effect is not None:
         if _is_always_harmless(effect, site, known):
             return DISABLE
-        if _changes_only_the_first(effect, callee, first, site):
-            known.mutators[offset] = callee
+        if _is_unbound_and_in_c(callee) and offset not in known.shortcuts:
+            known.shortcuts[offset] = _shortcut_for(effect, callee, first, site, known, code)
     elif mutex is None:
         if not site.is_open_ended and _is_fixed_by_name(callee, site, known, is_seen):
             return DISABLE
         if _is_unbound_and_in_c(callee):
-            known.harmless[offset] = callee
+            known.shortcuts[offset] = _Shortcut(callee)
     site.is_open_ended = True
     if call is not None:
         if mutex is not None:
@@ -66,20 +80,27 @@ def on_call(code: CodeType, offset: int, callee: Any, first: Any) -> object:
     return None
 
 
-def _is_quickly_cleared(call: Call, known: Code, offset: int, callee: Any, first: Any) -> bool:
-    if id(callee) in call.parts.modules:  # a layer, whose class is watched already
+def _is_quickly_cleared(call: Call, known: Code, code: CodeType, offset: int, callee: Any, first: Any) -> bool:
+    if (shortcut := known.shortcuts.get(offset)) is not None and shortcut.callee is callee:
+        if shortcut.variables:
+            variables = frame_of(code).f_locals
+            is_off = shortcut.flag and variables.get(shortcut.flag) is False
+            is_clear = is_off or all(call.clears(variables.get(name)) for name in shortcut.variables)
+        elif shortcut.changes_the_first:
+            is_view = shortcut.may_be_a_view and type(first) is Tensor and id(first) not in call.needs_no_judging
+            is_clear = not is_view and call.clears(first)
+        else:
+            is_clear = True
+        seconds = QUICK_SECONDS if shortcut.variables or shortcut.changes_the_first else EVENT_SECONDS
+    elif id(callee) in call.parts.modules:  # a layer, whose class is watched already
         return True
-    function = callee.__func__ if type(callee) is MethodType else callee
-    if type(function) is FunctionType:
-        is_clear = (inner := codes.get(id(function.__code__))) is not None and inner.is_watched
-        is_clear, seconds = is_clear and function.__name__ != "__init__", EVENT_SECONDS
-    elif callee is known.mutators.get(offset):
-        is_clear, seconds = call.has_looked and call.parts.lacks(first), QUICK_SECONDS
     else:
-        is_clear, seconds = callee is known.harmless.get(offset), EVENT_SECONDS
+        function = callee.__func__ if type(callee) is MethodType else callee
+        inner = codes.get(id(function.__code__)) if type(function) is FunctionType else None
+        is_clear, seconds = inner is not None and inner.is_watched and function.__name__ != "__init__", EVENT_SECONDS
     if is_clear:
         charge_for(call, seconds)
-    return is_clear
+    return bool(is_clear)
 
 
 def _runs_watched_code(callee: Any) -> bool:
@@ -94,10 +115,16 @@ def _is_unbound_and_in_c(callee: Any) -> bool:
     return type(callee) is MethodDescriptorType
 
 
-def _changes_only_the_first(effect: Effect, callee: Any, first: Any, site: Site) -> bool:
-    """Say whether the event alone is enough to judge such a call, so that the frame need not be read."""
-    is_plain = watching.has_no_source(_operand_of(effect, site)) and not (effect.others or _takes_a_list(effect))
-    return is_plain and effect.operand is first and _is_unbound_and_in_c(callee)
+def _shortcut_for(effect: Effect, callee: Any, first: Any, site: Site, known: Code, code: CodeType) -> _Shortcut | None:
+    if not effect.others:
+        # An operand that is spelt as an attribute may be a part that is not on record, which only the frame shows.
+        is_plain = watching.has_no_source(_operand_of(effect, site))
+        is_enough = effect.operand is first and not _takes_a_list(effect) and (is_plain or known.is_librarys)
+        return _Shortcut(callee, changes_the_first=True, may_be_a_view=not is_plain) if is_enough else None
+    names = variables_of(effect, site)
+    if names is None or effect.operand is not UNKNOWN or not can_read_variables(code, site.offset):
+        return None
+    return _Shortcut(callee, *names)
 
 
 def _is_always_harmless(effect: Effect, site: Site, known: Code) -> bool:

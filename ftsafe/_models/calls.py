@@ -42,7 +42,7 @@ _UNSEEN = (
     "{call} changes {name} in code that cannot be watched, and another call ran beside it, so their results may be "
     "wrong. Later calls take turns. Make one call before other threads start."
 )
-_MOST_TRIES = 3
+_MOST_TRIES, _FEW_WRITES = 3, 8
 _FIRST_BUDGET, _LEAST_OVERHEAD = 0.02, 0.001
 """In seconds spent in barriers: when a call first considers going unwatched, and when the next one starts so."""
 
@@ -68,7 +68,9 @@ class Notes:
     def __init__(self) -> None:
         self.reasons: dict[str, None] = {}
         self.holds: set[int] = set()
-        """The modules and helpers that it wrote in, which will still be there for the next call."""
+        """What it wrote in, of that which will still be there for the next call."""
+        self.repeated: set[int] = set()
+        """What it wrote in with no judgement, since it had that to itself already."""
         self.judged: set[object] = set()
         """The stores that it has its turn for."""
         self.looks: set[object] = set()
@@ -100,6 +102,8 @@ class Call(Claim):
     notes: Notes | None = None
     has_looked = False
     """It has had its second look for new parts, and is inside no other call. So what its parts lack is no part."""
+    needs_no_judging: Set[object] = _NOBODY
+    """Once it is plain that the call writes a lot, all that it has to itself."""
     budget = _FIRST_BUDGET
     _began_alone = _is_blind = _is_precaution = False
     _versions: tuple[object, backstop.Versions] | None = None
@@ -119,6 +123,13 @@ class Call(Claim):
     def take_notes(self) -> Notes:
         notes: Notes = self.notes or vars(self).setdefault("notes", Notes())
         return notes
+
+    def clears(self, value: object) -> bool:
+        """Say, quickly, whether the call may go on to change `value`. If not, the change has to be judged."""
+        if id(value) in self.needs_no_judging and (notes := self.notes):
+            notes.repeated.add(id(value))
+            return True
+        return self.has_looked and self.parts.lacks(value)
 
     @never_compiled
     def begin(self) -> None:
@@ -195,6 +206,8 @@ class Call(Claim):
             signature.holds, signature.why = frozenset(notes.holds), (reason,)
         passed = self.hold({root, *keys}, reason)
         self.history.last_write = object()
+        if len(notes.judged) == _FEW_WRITES and running_calls() == [self]:
+            self.needs_no_judging = self.mode.writes
         skipped, notes.skipped = notes.skipped, {}
         for store_again in list(skipped.values()):
             store_again()
@@ -270,7 +283,7 @@ class Call(Claim):
     def _close(self) -> None:
         self.inside = _NOBODY
         if self.notes:
-            if self.notes.touched:  # an interruption came before they were walked
+            if self.notes.touched or self.notes.repeated:  # an interruption came before they were walked
                 self.history.parts.expire()
             for claim in filter(None, [claim for *_, claim in self.notes.additions]):
                 claim.release()
@@ -282,11 +295,13 @@ class Call(Claim):
 
     def _learn(self, has_returned: bool, messages: list[Callable[[], object]]) -> None:
         history, signature, notes, root = self.history, self.signature, self.take_notes(), id(self.target)
-        if notes.touched:
+        if notes.touched or notes.repeated:
             with history.walking:
+                history.parts.walk_again(notes.repeated.copy())
                 for location, keys in list(notes.touched.values()):
                     history.parts.walk_below(location, keys)
-            notes.touched = {}
+            notes.holds |= signature.holds & history.parts.keys if notes.repeated else _NOBODY
+            notes.touched, notes.repeated = {}, set()
         is_unexplained = self._versions and self._versions[0] is history.last_write and not self.is_unwatched
         if is_unexplained and self._versions and (name := backstop.changed_since(self._versions[1], self.parts)):
             notes.reasons[f"{self.what} changes {name} in code that cannot be watched"] = None

@@ -111,6 +111,14 @@ def changed_by(effect: Effect, site: Site, frame: FrameType) -> list[Target]:
     return found
 
 
+def variables_of(effect: Effect, site: Site) -> tuple[tuple[str, ...], str] | None:
+    """If a norm is given plain variables, name those that it changes and the one that decides whether it does."""
+    given = site.arguments[3:6] if effect.name in _NORMS else ()
+    if len(given) < 3 or any(each.form is Form.STARRED for each in site.arguments):
+        return None
+    return ((given[0].name, given[1].name), given[2].name) if all(each.form is Form.LOCAL for each in given) else None
+
+
 def _argument(site: Site, frame: FrameType, position: int, keyword: str) -> Expression:
     """Return an argument however it was passed, or the constant None if it was not."""
     if keyword in site.keywords:

@@ -7,13 +7,22 @@ from typing import Any
 
 from ftsafe._code.expressions import ANYTHING, Action, Expression, Form, Site
 from ftsafe._code.mutators import ACCUMULATING
-from ftsafe._code.resolver import UNKNOWN, Target, attribute_of, class_attribute, is_plain_key, targets, value_of
+from ftsafe._code.resolver import (
+    UNKNOWN,
+    Target,
+    attribute_of,
+    class_attribute,
+    is_plain_key,
+    own_attributes,
+    targets,
+    value_of,
+)
 from ftsafe._libraries import is_from_a_library
 from ftsafe._models import exemptions, facts, watching
 from ftsafe._models.calls import Call, running_calls
 from ftsafe._models.contents import Sort, attributes_in, can_be_a_part, is_data, items_of, key_of, length_of, sort_of
 from ftsafe._models.parts import Location, Path
-from ftsafe._models.record import TABLES
+from ftsafe._models.record import DICTS, TABLES
 from ftsafe._models.scan import reason_for
 from ftsafe._models.unchanged import Store
 
@@ -43,6 +52,8 @@ def judge(calls: list[Call], change: Change, found: list[Target], spelt: Express
         for target in found if not call.is_unwatched else ():
             if target.value is UNKNOWN:
                 write_anywhere(call, change.frame, "has a store whose target cannot be told")
+            elif target.is_exact and id(target.value) in call.needs_no_judging:
+                call.clears(target.value)
             elif target.is_exact or sort_of(type(target.value)) is Sort.MEMORY:
                 if location := _locate(call, target, change.frame, spelt):
                     _before_change(call, change, location)
@@ -152,11 +163,12 @@ def _before_change(call: Call, change: Change, location: Location) -> None:
     is_known = is_from_a_library(origin.f_globals.get("__name__"))
     start = max((at for at, (holder, _) in enumerate(steps) if not is_data(holder)), default=0)
     holder, attribute = steps[start][0], steps[start][1] or "*"
-    _note_new_parts(call, change, location, key)
     if site is not None:  # whatever it changes is no write in C for the backstop
         call.history.last_write = object()
     if not _matters(call, origin, attribute):
         return
+    if site is not None and (site.update or site).next_offset < 0:  # a module's setter announces what is new itself
+        _note_new_parts(call, change, location, key)
     if site is None or not (site.update or site.is_deletion):
         store = Store(owner, key, value_of(change.value, frame), change.is_attribute, change.method, is_known)
         if store.changes_nothing(lambda: exemptions.is_only_replaced(call, frame, attribute)):
@@ -173,8 +185,16 @@ def _before_change(call: Call, change: Change, location: Location) -> None:
     kind = holder if isinstance(holder, type) else type(holder)
     holds = {id(each) for each, _ in steps if not is_data(each)}
     keys = {*holds, id(owner), key_of(owner)}
+    if location.path and _is_in_a_table(*location.path[-1]):
+        holds = keys
     call.write(reason_for(kind, attribute, origin.f_code.co_qualname), keys, holds, is_known=is_known)
     notes.judged.add(mark)
+
+
+def _is_in_a_table(holder: Any, name: str) -> bool:
+    """A module's weights and its tables last, unlike the lists and tensors that calls make."""
+    state = own_attributes(holder) if sort_of(type(holder)) is Sort.MODULE else {}
+    return bool(state) and (name in DICTS or any(name in state.get(table, ()) for table in TABLES))
 
 
 def _goes_through_watched_code(change: Change, owner: Any, key: Any) -> bool:

@@ -18,7 +18,7 @@ from torch.nn import Module
 from ftsafe._code.resolver import UNKNOWN, Target, attribute_of, is_plain_key, item_of, own_attributes
 from ftsafe._models.contents import ATOMS, Sort, can_be_a_part, items_of, key_of, sort_of
 from ftsafe._models.history import History, histories
-from ftsafe._models.record import LOOSE, Place, Record
+from ftsafe._models.record import DICTS, LOOSE, Place, Record
 from ftsafe._process.fork import LeafLock
 from ftsafe._sync.modes import Access
 from ftsafe._torch import names, watched
@@ -72,7 +72,7 @@ class Parts(Record, Access):
         self.changed["busy"] = True  # or another thread would take the record for whole
         for key in keys:
             del self.changed[key]
-        self._walk(self._fetch(self.places[key] for key in keys))
+        self._walk(self._fetch(self.places[key] for key in keys), 2 * _SECOND_LOOK)
         if count != len(self.modules) or self._is_mostly_stale():
             return False
         del self.changed["busy"]
@@ -107,6 +107,14 @@ class Parts(Record, Access):
             self._walk([(value, place), *more], 2 * _SECOND_LOOK)
             if self._is_mostly_stale():
                 self.expire()
+
+    def walk_again(self, keys: Set[int]) -> None:
+        """Walk these modules and helpers again, and the modules whose tables are among them."""
+        places = (place for key in keys - self._memory_keys if (place := self.places.get(key)))
+        holders = {id(each): each for each in (place[0] if place[1] in DICTS else place for place in places)}
+        self._walk(self._fetch(holders.values()), 0)
+        if self._is_mostly_stale():
+            self.expire()
 
     def lacks(self, value: Any) -> bool:
         """Say, quickly, that a plain tensor, container or helper is not on record."""

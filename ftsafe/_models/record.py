@@ -37,7 +37,7 @@ TABLES = (names.CHILDREN, names.PARAMETERS, names.BUFFERS)
 LOOSE = (Sort.HELPER, Sort.CONTAINER)
 _BOOKKEEPING = frozenset(vars(Module())) | {names.COMPILED_CALL}
 _HOOKS = tuple(name for name in vars(Module()) if name.endswith(("forward_hooks", "forward_pre_hooks")))
-_MODULE, _WEIGHTS, _DICTS = Sort.MODULE, TABLES[1:], (*TABLES, *_HOOKS)
+_MODULE, _WEIGHTS, DICTS = Sort.MODULE, TABLES[1:], (*TABLES, *_HOOKS)
 _LARGE = 256
 """A larger container is walked only once a store has to be judged, and after that only where it has grown."""
 _LAST_ITEMS = 8
@@ -187,7 +187,7 @@ class Record:
 
     def _add_weights(self, state: dict[str, Any], place: Place, found: dict[int, Place]) -> None:
         found[id(state)] = place, "__dict__", id(state)
-        for table in _DICTS:
+        for table in DICTS:
             if held := state.get(table):  # one that is empty is found by its name, in the store that fills it
                 found[id(held)] = place, table, id(held)
                 for name, tensor in list(held.items()) if table in _WEIGHTS else ():

@@ -73,10 +73,8 @@ class Code:
         self.after_additions: dict[int, Site] = {}
         self.variables: dict[int, str] = {}
         """For the instructions that store on a plain variable, its name."""
-        self.mutators: dict[int, object] = {}
-        """For the calls that have changed their first argument and nothing else, the callee."""
-        self.harmless: dict[int, object] = {}
-        """For the calls whose callee may vary, the last one in C that changes nothing."""
+        self.shortcuts: dict[int, Any] = {}
+        """For a call, what `call_sites` has learnt of its last callee in C."""
         self.idle_events = 0
 
     def find_sites(self, code: CodeType) -> None:

@@ -249,6 +249,19 @@ def test_after_a_write_calls_start_alone_until_one_has_ended_without_writing(par
     assert turns_of(model) == [{"call": "forward()", "count": 4, "reasons": ["Made stores size in forward()"]}]
 
 
+def test_a_call_that_writes_much_keeps_the_same_calls_out_each_time_and_stops_when_it_is_done(parked, queued):
+    norms = [nn.BatchNorm1d(2) for _ in range(8)]
+    model, last, batch = ftsafe.share(nn.Sequential(*norms, nn.Identity())), ftsafe.share(norms[-1]), torch.rand(3, 2)
+    neighbour = ftsafe.share(nn.Sequential(nn.Identity()))
+    neighbour.register_buffer("view", last.running_var[:1])
+    for _ in range(3):
+        with parked(model[-1], lambda: model(batch)):
+            waiting = queued(lambda: neighbour(batch))
+        waiting.result(LIMIT)
+    model.eval()(batch)
+    assert ftsafe.takes_turns(model) == [] and last.num_batches_tracked == 3
+
+
 def test_calls_that_all_come_to_a_store_go_on_one_at_a_time():
     model = model_with(
         "self.done.meet.wait(30);self.kept = x;self.done.inside.append(len(models.writers));x = self.kept"

@@ -112,6 +112,8 @@ facts.indirect_writes.append(_indirect_writes)
 facts.options_by_class["GenerationConfig"] = "generation_config"
 facts.options_with_models.add("assistant_model")
 facts.made_for_each_call.update(("transformers.cache_utils", "transformers.utils.generic.ModelOutput"))
+_TOKENIZING = ("utils", "utils_base", "utils_fast", "utils_tokenizers", "python")  # which has a shim of its own
+facts.made_for_each_call.update(f"transformers.tokenization_{name}" for name in _TOKENIZING)
 facts.pipelines.add("Pipeline")
 facts.configs.update(("PretrainedConfig", "PreTrainedConfig"))
 facts.tokenizers.add("PreTrainedTokenizerBase")
