@@ -13,3 +13,8 @@ def is_third_party(module_name: object) -> bool:
     """Say whether a module is the program's own, or from a package that ftsafe knows nothing about."""
     package = str(module_name).partition(".")[0]
     return package not in LIBRARIES and package != "numpy" and package not in sys.stdlib_module_names
+
+
+def home_of_class(kind: type) -> str:
+    """A class that was made by `type()` in bare globals has no module."""
+    return str(getattr(kind, "__module__", ""))

@@ -20,6 +20,7 @@ from types import (
     ModuleType,
 )
 from typing import Any, NamedTuple
+from weakref import ref
 
 from ftsafe._code.bytecode import read
 from ftsafe._code.expressions import Action, Expression, Form
@@ -28,6 +29,7 @@ from ftsafe._torch import watched
 
 UNKNOWN: Any = object()
 _DESCRIPTIONS = ("shape", "dtype", "device", "ndim")
+_FEW_ITEMS = 64
 _NO_ATTRIBUTES: dict[str, Any] = {}
 
 
@@ -105,6 +107,8 @@ def _results(operands: tuple[Expression, ...], frame: FrameType) -> list[Target]
     if function is getattr and len(arguments) > 1 and type(name := value_of(arguments[1], frame)) is str:
         found = [_attribute(owner, name) for owner in targets(arguments[0], frame)]
         return found + [each for default in arguments[2:] for each in targets(default, frame)]
+    if type(function) is ref:
+        return [Target(function())]
     if function is globals or function is locals:
         return [Target({})]
     if callee.form is Form.ATTRIBUTE and function is UNKNOWN:  # a method
@@ -113,7 +117,8 @@ def _results(operands: tuple[Expression, ...], frame: FrameType) -> list[Target]
             key, defaults = value_of(arguments[0], frame), (targets(each, frame) for each in arguments[1:])
             return [each for found in (*(_items(owner, key) for owner in owners), *defaults) for each in found]
         if all(watched.is_tensor(owner.value) for owner in owners):
-            return [owner._replace(is_exact=False) for owner in owners]
+            is_a_copy = callee.name == "clone" or callee.name.startswith("new_")
+            return [Target(None, is_exact=False)] if is_a_copy else [owner._replace(is_exact=False) for owner in owners]
     elif type(function) is BuiltinFunctionType or issubclass(type(function), type):
         owners = []
     elif type(function) is FunctionType or function is UNKNOWN:  # it may give out a global
@@ -151,6 +156,10 @@ def _items(owner: Target, key: Any) -> Iterator[Target]:
     if (value := item_of(items, key)) is UNKNOWN and kind is dict and is_plain_key(key):
         return
     trail = (*owner.trail, (holder, ""))
+    if key is UNKNOWN and kind in (list, tuple, dict) and len(holder) <= _FEW_ITEMS:
+        yield from (Target(each, trail) for each in list(holder.values() if kind is dict else holder))
+        yield Target(None, is_exact=False)  # which one it is cannot be told
+        return
     yield Target(holder, trail, False) if value is UNKNOWN else Target(value, trail)
 
 

@@ -4,7 +4,6 @@ A module's `__setattr__` shows its real operand, as a call does (see `call_sites
 resolved from the frame. `judge` then decides whether the change needs a turn.
 """
 
-from _thread import get_ident
 from time import perf_counter
 from types import CodeType, FrameType, MethodType
 from typing import Any
@@ -16,7 +15,7 @@ from ftsafe._code.resolver import UNKNOWN, Target, targets, value_of
 from ftsafe._models import mutexes, watching
 from ftsafe._models.budget import QUICK_SECONDS, charge, charge_for, watched_call
 from ftsafe._models.call_sites import on_call
-from ftsafe._models.calls import Call, depends_on_barriers, running_calls
+from ftsafe._models.calls import ENTRIES, Call, depends_on_barriers, running_calls
 from ftsafe._models.contents import ATOMS, Sort, can_be_a_part, sort_of
 from ftsafe._models.exemptions import end_addition, is_adding
 from ftsafe._models.history import histories
@@ -33,7 +32,10 @@ from ftsafe._torch.eager import never_compiled
 def _on_start(code: CodeType, offset: int) -> object:
     if (known := codes.get(id(code))) is None or not known.is_ready:
         frame = frame_of(code)
-        is_watched = running_calls() and watching.may_be_watched(code, watching.home_of(frame.f_globals))
+        if running_calls():
+            is_watched = watching.may_be_watched(code, watching.home_of(frame.f_globals))
+        else:
+            is_watched = not watching.pass_over(code, frame.f_globals)
         if not (is_watched or watching.matters_outside_calls(code)):
             return DISABLE
         known = watching.watch_code(code, frame.f_globals)
@@ -74,7 +76,8 @@ def _on_return(code: CodeType, offset: int, result: object) -> None:
     variables = frame_of(code).f_locals
     if not is_a_part(module := variables.get(code.co_varnames[0])):
         return
-    kind = type(value := variables.get("value", module))
+    value: Any = variables.get("value", module)
+    kind = type(value)
     if kind not in ATOMS and not (kind is MethodType and is_a_part(value.__self__)):
         notice_change(module)
 
@@ -84,7 +87,7 @@ def _before_compiled_code(call: Call, frame: FrameType) -> None:
     call.signature.is_compiled = True
     target, entry = call.parts.root(), call.signature.entry
     inner: FrameType | None = frame
-    while inner is not None and inner.f_code.co_name not in ("call_locked", "generate_locked"):
+    while inner is not None and inner.f_code.co_name not in ENTRIES:
         if "self" in inner.f_code.co_varnames[:1] and id(module := inner.f_locals.get("self")) in call.parts.modules:
             name = inner.f_code.co_name
             target, entry = module, name if not hasattr(Module, name) and hasattr(type(module), name) else "forward"
@@ -121,7 +124,7 @@ def _on_instruction(code: CodeType, offset: int) -> object:
 def _before_instruction(call: Call, site: Site, frame: FrameType) -> None:
     if site.action is Action.ENTER:
         if (mutex := mutexes.mutex_behind(value_of(site.target, frame))) is not None:
-            call.mutexes.append(mutexes.Taken(get_ident(), mutex, site.target.last_name))
+            mutexes.note_taking(call.mutexes, mutex, site.target.last_name, frame.f_code)
     elif site.action is Action.UNWIND:
         if call.mutexes and site.target.operands:
             mutexes.leave(call.mutexes, name=site.target.operands[0].last_name)

@@ -1,6 +1,5 @@
 """The barrier at a call. `sys.monitoring` gives it the real callee and the real first argument."""
 
-from _thread import get_ident
 from time import perf_counter
 from types import (
     BuiltinFunctionType,
@@ -19,12 +18,13 @@ from torch import Tensor
 from ftsafe._code.expressions import ANYTHING, Expression, Form, Site
 from ftsafe._code.mutators import changes_its_argument, changes_its_receiver
 from ftsafe._code.resolver import UNKNOWN, Target, can_read_variables, value_of
+from ftsafe._libraries import is_from_a_library
 from ftsafe._models import mutexes, watching
 from ftsafe._models.budget import EVENT_SECONDS, QUICK_SECONDS, charge, charge_for, watched_call
 from ftsafe._models.calls import Call, depends_on_barriers, running_calls
 from ftsafe._models.contents import can_be_a_part
 from ftsafe._models.effects import Effect, changed_by, effect_of, variables_of
-from ftsafe._models.judge import Change, judge
+from ftsafe._models.judge import Change, judge, write_anywhere
 from ftsafe._models.watching import Code, codes, count_idle_event
 from ftsafe._process.monitoring import DISABLE, frame_of
 from ftsafe._torch.eager import never_compiled
@@ -44,6 +44,8 @@ class _Shortcut(NamedTuple):
     """One that says whether it does."""
     changes_the_first: bool = False
     may_be_a_view: bool = False
+    needs_the_frame: bool = False
+    """Unless the call has already found that very operand to be no part."""
 
 
 @never_compiled
@@ -56,6 +58,14 @@ def on_call(code: CodeType, offset: int, callee: Any, first: Any) -> object:
             count_idle_event(known, depends_on_barriers)
             return None
     elif site.is_open_ended and _is_quickly_cleared(call, known, code, offset, callee, first):
+        return None
+    if site.target.last_name in mutexes.WAITS and mutexes.is_a_wait(callee):
+        site.is_open_ended = True
+        for each in running_calls():
+            each.signature.waits_for_threads = True
+        return None
+    if site.target.last_name in ("backward", "zero_grad") and is_from_a_library(getattr(callee, "__module__", "")):
+        _before_gradients(frame_of(code))
         return None
     began, is_seen = perf_counter(), watching.watch_callee(callee) if call else _runs_watched_code(callee)
     mutex = None if is_seen else _mutex_of(callee, first)
@@ -73,7 +83,7 @@ def on_call(code: CodeType, offset: int, callee: Any, first: Any) -> object:
     site.is_open_ended = True
     if call is not None:
         if mutex is not None:
-            _note_mutex(call, site, mutex, callee.__name__)
+            _note_mutex(call, site, mutex, callee.__name__ in mutexes.LEAVING, frame_of(code))
         elif effect is not None:
             _before_effect(effect, site, frame_of(code))
         charge(call, began)
@@ -86,6 +96,8 @@ def _is_quickly_cleared(call: Call, known: Code, code: CodeType, offset: int, ca
             variables = frame_of(code).f_locals
             is_off = shortcut.flag and variables.get(shortcut.flag) is False
             is_clear = is_off or all(call.clears(variables.get(name)) for name in shortcut.variables)
+        elif shortcut.needs_the_frame:
+            is_clear = call.has_cleared(first)
         elif shortcut.changes_the_first:
             is_view = shortcut.may_be_a_view and type(first) is Tensor and id(first) not in call.needs_no_judging
             is_clear = not is_view and call.clears(first)
@@ -119,8 +131,9 @@ def _shortcut_for(effect: Effect, callee: Any, first: Any, site: Site, known: Co
     if not effect.others:
         # An operand that is spelt as an attribute may be a part that is not on record, which only the frame shows.
         is_plain = watching.has_no_source(_operand_of(effect, site))
-        is_enough = effect.operand is first and not _takes_a_list(effect) and (is_plain or known.is_librarys)
-        return _Shortcut(callee, changes_the_first=True, may_be_a_view=not is_plain) if is_enough else None
+        if effect.operand is not first or _takes_a_list(effect):
+            return None
+        return _Shortcut(callee, (), "", True, not is_plain, not (is_plain or known.is_librarys))
     names = variables_of(effect, site)
     if names is None or effect.operand is not UNKNOWN or not can_read_variables(code, site.offset):
         return None
@@ -179,11 +192,22 @@ def _mutex_of(callee: Any, first: Any) -> Any:
     return None
 
 
-def _note_mutex(call: Call, site: Site, mutex: Any, method: str) -> None:
-    if method in mutexes.LEAVING:
+def _note_mutex(call: Call, site: Site, mutex: Any, is_leaving: bool, frame: FrameType) -> None:
+    if is_leaving:
         mutexes.leave(call.mutexes, mutex)
-    elif not site.arguments and not site.keywords:
-        call.mutexes.append(mutexes.Taken(get_ident(), mutex, _receiver_of(site).last_name))
+        return
+    given = dict(zip(("blocking", "timeout"), site.arguments, strict=False)) | site.keywords
+    values = {"blocking": True, "timeout": None} | {name: value_of(each, frame) for name, each in given.items()}
+    if values["blocking"] is True and len(values) == 2 and type(timeout := values["timeout"]) in (NoneType, int, float):
+        seconds = -1 if timeout is None else timeout
+        mutexes.note_taking(call.mutexes, mutex, _receiver_of(site).last_name, frame.f_code, seconds)
+
+
+def _before_gradients(frame: FrameType) -> None:
+    """Autograd writes them in C++, so a call that has weights to train takes its whole object."""
+    for call in running_calls():
+        if call.parts.is_trainable():
+            write_anywhere(call, frame, "changes the gradients")
 
 
 def _before_effect(effect: Effect, site: Site, frame: FrameType) -> None:

@@ -5,6 +5,7 @@ to its object's parts from the start, and gets exclusive access to one just befo
 another thread counts as a part of it.
 """
 
+import sys
 from collections.abc import Callable, Collection, Sequence, Set
 from functools import partial
 from time import monotonic
@@ -16,12 +17,11 @@ from torch.nn import Module
 from ftsafe._code.expressions import Site
 from ftsafe._code.resolver import class_attribute
 from ftsafe._errors import log, warn_and_go_on
-from ftsafe._libraries import is_third_party
+from ftsafe._libraries import home_of_class, is_third_party
 from ftsafe._models import backstop, facts, watching
-from ftsafe._models.contents import is_for_waiting
 from ftsafe._models.history import histories
 from ftsafe._models.lasting import warn_if_state_lasts
-from ftsafe._models.mutexes import Taken, WaitWithMutexes
+from ftsafe._models.mutexes import WAITS, Taken, WaitWithMutexes
 from ftsafe._models.parts import Location, Parts, parts_of
 from ftsafe._models.scan import possible_writes, scripted_writes
 from ftsafe._models.tree import Tree
@@ -46,6 +46,8 @@ _MOST_TRIES, _FEW_WRITES = 3, 8
 _FIRST_BUDGET, _LEAST_OVERHEAD = 0.02, 0.001
 """In seconds spent in barriers: when a call first considers going unwatched, and when the next one starts so."""
 
+ENTRIES = ("call_locked", "generate_locked")
+"""The functions whose frames mark the start of a call."""
 models = Lock("the model")
 NOTHING = Access()
 _NOBODY: Any = frozenset()
@@ -75,6 +77,7 @@ class Notes:
         """The stores that it has its turn for."""
         self.looks: set[object] = set()
         """The second looks for a part, and the compiled modules, that it is done with."""
+        self.temporaries: dict[int, object] = {}
         self.skipped: dict[object, Callable[[], None]] = {}
         """For each store of what was already there, the step that makes it again if that is no longer so."""
         self.touched: dict[int, tuple[Location, list[Any] | None]] = {}
@@ -130,6 +133,14 @@ class Call(Claim):
             notes.repeated.add(id(value))
             return True
         return self.has_looked and self.parts.lacks(value)
+
+    def has_cleared(self, value: object) -> bool:
+        return (notes := self.notes) is not None and id(value) in notes.temporaries
+
+    def note_temporary(self, value: object) -> None:
+        """Remember that `value` is no part. That keeps it alive, so it is done only in a loop, and for a few."""
+        if self.overhead > _LEAST_OVERHEAD and self.has_looked and (notes := self.notes):
+            notes.temporaries = {**dict([*notes.temporaries.items()][-3:]), id(value): value}
 
     @never_compiled
     def begin(self) -> None:
@@ -204,7 +215,8 @@ class Call(Claim):
         notes.holds.update(holds, [root])
         if not signature.holds:  # before the wait, so that those who come meanwhile need no upgrade
             signature.holds, signature.why = frozenset(notes.holds), (reason,)
-        passed = self.hold({root, *keys}, reason)
+        # A call that handed this one off has put the two in that order itself.
+        passed = [each for each in self.hold({root, *keys}, reason) if each not in self.strangers]
         self.history.last_write = object()
         if len(notes.judged) == _FEW_WRITES and running_calls() == [self]:
             self.needs_no_judging = self.mode.writes
@@ -246,6 +258,7 @@ class Call(Claim):
     def go_unwatched(self) -> None:
         """If barriers have made up most of the call so far, take all of the object instead, unless that would wait."""
         self.budget = 2 * self.overhead
+        self.signature.waits_for_threads |= _may_wait_later()
         if self._is_mostly_overhead():
             wanted = writing(everything := self.parts.everything())
             if not any(other is not self and other.mode.conflicts(wanted) for other in list(models.holders)):
@@ -254,8 +267,7 @@ class Call(Claim):
 
     def _is_mostly_overhead(self) -> bool:
         """A call that may be waiting for other threads keeps its barriers: a turn that it can do without could hang."""
-        given = (*(self.arguments or ()), *(self.options or {}).values())
-        if self.parts.waits_for_threads or any(is_for_waiting(type(each)) for each in given):
+        if self.signature.waits_for_threads:
             return False
         return 2 * self.overhead > monotonic() - models.holders.get(self, 0)
 
@@ -333,12 +345,26 @@ class Call(Claim):
         )
 
 
+def _may_wait_later() -> bool:
+    """Say whether one of the running call's functions names a way to wait for another thread."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name not in ENTRIES:
+        if (
+            is_third_party(frame.f_globals.get("__name__"))
+            and id(frame.f_code) in watching.codes
+            and not (WAITS - {"get", "join"}).isdisjoint(frame.f_code.co_names)
+        ):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def _advice(reasons: Sequence[str]) -> str:
     return f"Calls take turns because {'; '.join(reasons[:3])}. {_REMEDY}"
 
 
 def _has_third_party_code(parts: Parts) -> bool:
-    return any(kind and is_third_party(kind.__module__) for kind in (each() for each in parts.own_classes.copy()))
+    return any(kind and is_third_party(home_of_class(kind)) for kind in (each() for each in parts.own_classes.copy()))
 
 
 def running_calls() -> list[Call]:

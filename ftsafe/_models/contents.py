@@ -18,10 +18,12 @@ from weakref import ReferenceType
 import torch
 from torch.nn import Module
 
+from ftsafe._code.reach import enclosed_by
 from ftsafe._code.resolver import is_array, own_attributes, slot_value
+from ftsafe._libraries import home_of_class, is_third_party
 from ftsafe._models import facts
 from ftsafe._patching.side_table import SideTable
-from ftsafe._process.interrupts import pass_on_interruption
+from ftsafe._process.interrupts import pass_on_interruption, suppress
 from ftsafe._torch.tensors import memory_of
 
 ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
@@ -62,16 +64,10 @@ def _sort_of(kind: type) -> Sort:
         return Sort.MEMORY
     if issubclass(kind, (FunctionType, BuiltinFunctionType, MethodType, partial)):
         return Sort.FUNCTION
-    is_thread_safe = any(str(base.__module__).partition(".")[0] in _THREAD_SAFE_PACKAGES for base in kind.__mro__)
+    is_thread_safe = any(home_of_class(base).partition(".")[0] in _THREAD_SAFE_PACKAGES for base in kind.__mro__)
     if kind is object or issubclass(kind, _NOT_PARTS) or is_thread_safe or facts.has_base(kind, facts.not_parts):
         return Sort.NOT_A_PART
     return Sort.CONTAINER if issubclass(kind, _CONTAINERS) else Sort.HELPER
-
-
-def is_for_waiting(kind: type) -> bool:
-    """Say whether threads wait for each other through such an object, in a way that the wait-for graph cannot see."""
-    waits = (threading.Barrier, threading.Condition, threading.Event, threading.Thread, queue.Queue, queue.SimpleQueue)
-    return issubclass(kind, (*waits, Executor)) or str(kind.__module__).startswith("multiprocessing")
 
 
 def can_be_a_part(value: object) -> bool:
@@ -85,10 +81,13 @@ def is_data(value: object) -> bool:
 
 def key_of(value: Any) -> int:
     """Return an object's id. Views of one tensor or array have the same."""
+    if type(value) is torch.Tensor:
+        return memory_of(value)
     if sort_of(type(value)) is not Sort.MEMORY:
         return id(value)
-    while (base := value.obj if type(value) is memoryview else value.base if is_array(value) else None) is not None:
-        value = base
+    with suppress(ValueError):  # a memoryview that has been released
+        while (base := value.obj if type(value) is memoryview else value.base if is_array(value) else None) is not None:
+            value = base
     return memory_of(value) if issubclass(type(value), torch.Tensor) else id(value)
 
 
@@ -126,8 +125,11 @@ def _listed(container: Any, view: Callable[[Any], Any], last: int | None) -> lis
 def attributes_in(holder: Any) -> Iterable[tuple[str, Any]]:
     """Return the attributes of an object that is not a module, or what a function is bound to."""
     kind = type(holder)
-    if kind in _CONTAINERS or kind is FunctionType:
+    if kind in _CONTAINERS:
         return ()
+    if kind is FunctionType:  # a closure often has the whole program in it, so only its data counts
+        enclosed = enclosed_by(holder).items() if is_third_party(holder.__module__) else ()
+        return [(name, value) for name, value in enclosed if is_data(value)]
     if kind in (MethodType, BuiltinFunctionType):
         return [("__self__", holder.__self__), *[("__func__", holder.__func__) for _ in range(kind is MethodType)]]
     state = own_attributes(holder)

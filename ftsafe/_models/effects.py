@@ -20,6 +20,7 @@ import torch
 from ftsafe._code.expressions import ANYTHING, Expression, Form, Site, constant
 from ftsafe._code.mutators import changes_its_argument, changes_its_receiver
 from ftsafe._code.resolver import UNKNOWN, Target, targets, value_of
+from ftsafe._libraries import home_of_class
 from ftsafe._process.interrupts import suppress
 from ftsafe._torch.tensors import written_arguments
 
@@ -51,12 +52,14 @@ def effect_of(callee: Any, first: Any, site: Site) -> Effect | None:
             receiver = bound
     elif kind is FunctionType:
         receiver = first if callee.__code__.co_varnames[:1] == ("self",) else UNKNOWN
-    elif kind.__module__.startswith("torch."):
+    elif "cython_function" in kind.__name__:
+        receiver = first if "." in callee.__qualname__ else UNKNOWN
+    elif home_of_class(kind).startswith("torch."):
         written = written_arguments(callee)
         count, keywords = len(site.arguments), site.keywords
         given = [each for each in written if each[0] >= 0 or each[1] in keywords or "**" in keywords]
         return Effect("operator", others=tuple(given)) if given and (count or keywords) else None
-    elif not kind.__module__.startswith("numpy"):
+    elif not home_of_class(kind).startswith("numpy"):
         return Effect("out", others=((-1, "out"),)) if "out" in site.keywords else None
     name = str(getattr(callee, "__name__", ""))
     if receiver is not UNKNOWN and name not in ("shuffle", "at"):

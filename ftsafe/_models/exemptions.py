@@ -15,13 +15,13 @@ from typing import Any
 from torch.nn import Module
 
 from ftsafe._code.bytecode import read
-from ftsafe._code.expressions import Action, Form, Site
+from ftsafe._code.expressions import Action, Expression, Form, Site
 from ftsafe._code.reach import changes_at, enclosed_by
 from ftsafe._code.resolver import UNKNOWN, own_attributes, value_of
-from ftsafe._libraries import is_from_a_library, is_third_party
+from ftsafe._libraries import home_of_class, is_from_a_library, is_third_party
 from ftsafe._models import mutexes, watching
-from ftsafe._models.calls import Call, running_calls
-from ftsafe._models.contents import Sort, is_data, items_of, sort_of
+from ftsafe._models.calls import ENTRIES, Call, running_calls
+from ftsafe._models.contents import Sort, is_data, items_of, key_of, sort_of
 from ftsafe._models.parts import Path
 from ftsafe._models.record import TABLES
 from ftsafe._patching.redirect import unredirected
@@ -53,7 +53,11 @@ def begin_addition(call: Call, frame: FrameType, load: Site, steps: Path) -> boo
     if store is None or store.next_offset < 0 or not _is_a_number(value_of(load.target, frame), owner, name):
         return False
     named = next((step for step in reversed(steps) if step[1]), None)
-    if named is None or not _is_unread(*named, _uses(call, frame, frozenset())):
+    if (
+        named is None
+        or (not name and id(owner) in call.parts.aliased)
+        or not _is_unread(*named, _uses(call, frame, frozenset()))
+    ):
         return False
     notes, thread, key = call.take_notes(), get_ident(), (id(owner), name)
     is_held = mutexes.held(call.mutexes) or any(
@@ -106,14 +110,19 @@ def _is_a_number(value: Any, owner: Any, name: str) -> bool:
 
 def is_guarded(call: Call, frame: FrameType, steps: Path, changed: object) -> bool:
     """Say whether a store is under a mutex, outside which nothing reads it. `changed` is what it changes in place."""
-    if not call.mutexes or not (locks := frozenset(each.name for each in mutexes.held(call.mutexes) if each.name)):
+    if not call.mutexes or not (
+        locks := frozenset(name for each in mutexes.held(call.mutexes) for name in each.names if name)
+    ):
         return False
     uses = _uses(call, frame, locks)
     escaped = uses.kept | uses.viewed if sort_of(type(changed)) is Sort.MEMORY else uses.kept
-    last = len(steps) - 1
+    # A name says nothing about an object that another name leads to as well.
+    aliased = [at for at, (holder, _) in enumerate(steps) if {id(holder), key_of(holder)} & call.parts.aliased]
+    first, last = max(aliased, default=0), len(steps) - 1
     return any(
         name and _is_unread(holder, name, uses) and (name not in escaped or (at == last and changed is None))
         for at, (holder, name) in enumerate(steps)
+        if at >= first
     )
 
 
@@ -126,18 +135,21 @@ def _is_unread(holder: Any, name: str, uses: _Uses) -> bool:
     if name in uses.read or "*" in uses.read or is_data(holder) or name in _read_by_libraries(kind):
         return False
     if not issubclass(kind, Module):
-        return not any(is_from_a_library(base.__module__) for base in kind.__mro__)  # such as a config
+        return not any(is_from_a_library(home_of_class(base)) for base in kind.__mro__)  # such as a config
     state = own_attributes(holder)
     if not any(name in state.get(table, ()) for table in TABLES):
         return True
     is_listed = any(each.removeprefix("named_") in _LISTS_LAYERS for each in uses.read)
-    return is_third_party(kind.__module__) and not is_list_of_layers(holder) and not is_listed
+    return is_third_party(home_of_class(kind)) and not is_list_of_layers(holder) and not is_listed
 
 
 def _read_by_libraries(kind: type) -> set[str]:
     if (found := _library_names.get(kind)) is None:
         members = (
-            each for base in kind.__mro__ if is_from_a_library(base.__module__) for each in vars(base).copy().values()
+            each
+            for base in kind.__mro__
+            if is_from_a_library(home_of_class(base))
+            for each in vars(base).copy().values()
         )
         functions = (each for member in members for each in _functions_of(member))
         found = _library_names.setdefault(
@@ -189,13 +201,17 @@ def _callables_in(value: Any) -> list[FunctionType]:
 def _callers(frame: FrameType | None, locks: frozenset[str]) -> list[tuple[CodeType, dict[str, Any], dict[str, Any]]]:
     """Return the running functions of the call, but for those that were called under the lock."""
     found: list[tuple[CodeType, dict[str, Any], dict[str, Any]]] = []
-    while frame is not None and (code := frame.f_code).co_name not in ("call_locked", "generate_locked"):
+    while frame is not None and (code := frame.f_code).co_name not in ENTRIES:
         if is_third_party(home := frame.f_globals.get("__name__")) and not str(home).startswith(watching.OWN):
-            if any(each.last_name in locks for each in read(code).locks_at(frame.f_lasti)):
+            if any(_name_of(each) in locks for each in read(code).locks_at(frame.f_lasti)):
                 found.clear()
             found.append((code, frame.f_globals, {}))
         frame = frame.f_back
     return found
+
+
+def _name_of(block: Expression) -> str:
+    return (block.operands[0] if block.form is Form.CALL else block).last_name
 
 
 def _is_a_method(code: CodeType) -> bool:
@@ -221,7 +237,7 @@ class _Search:
 
     def add_class(self, kind: type) -> None:
         for base in kind.__mro__:
-            if is_third_party(base.__module__) and id(base) not in self._namespaces:
+            if is_third_party(home_of_class(base)) and id(base) not in self._namespaces:
                 members = self._namespaces[id(base)] = vars(base).copy()
                 for name, member in members.items():
                     is_special = name.endswith("__") and name not in ("__repr__", "__str__", "__getstate__", "__del__")
@@ -268,7 +284,7 @@ class _Search:
             uses.changed_in_place.update(path[-1] for paths, name, _ in changes_at(site) if not name for path in paths)
             if site.action is Action.OPERATE:
                 uses.changed_in_place.add(site.target.last_name)
-            if not any(each.last_name in self._locks for each in site.locks):
+            if not any(_name_of(each) in self._locks for each in site.locks):
                 for name in self._read_at(site, namespace, enclosed):
                     self.add_name(name)
                     if self._may_be_of_a_part(code, site, name):

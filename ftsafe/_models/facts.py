@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Set
 from functools import reduce
 from typing import Any, NamedTuple
 
-from ftsafe._libraries import is_from_a_library
+from ftsafe._libraries import home_of_class, is_from_a_library
 
 Options = Mapping[str, Any]
 Condition = Callable[[Any, Options], object]
@@ -79,7 +79,7 @@ def known_store(home: str, function: str, attribute: str) -> KnownStore:
 
 
 def has_base(kind: type, names: Set[str]) -> bool:
-    return any(base.__name__ in names and is_from_a_library(base.__module__) for base in kind.__mro__)
+    return any(base.__name__ in names and is_from_a_library(home_of_class(base)) for base in kind.__mro__)
 
 
 def differs(value: object, *defaults: object) -> bool:

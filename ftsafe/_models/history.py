@@ -6,6 +6,7 @@ it happens whatever they say.
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 from weakref import ref
 
@@ -35,6 +36,8 @@ class Signature:
         """The reasons for that."""
         self.overhead = 0.0
         """If the barriers made up most of a call: the seconds that they took. Such calls run alone and unwatched."""
+        self.waits_for_threads = False
+        """Through a queue, a barrier or the like."""
         self.is_compiled = self.has_written_unseen = False
         self.turns = 0
         self.reasons: dict[str, None] = {}
@@ -91,8 +94,7 @@ class _Histories:
 
     def __getitem__(self, target: object) -> History:
         if (history := self.by_id.get(key := id(target))) is None:
-            forget = self.by_id.pop
-            history = self.by_id.setdefault(key, History(reference_to(target, lambda _: forget(key, None))))
+            history = self.by_id.setdefault(key, History(reference_to(target, partial(self.by_id.pop, key))))
         return history
 
     def get(self, target: object) -> History | None:

@@ -22,7 +22,7 @@ from ftsafe._models import exemptions, facts, watching
 from ftsafe._models.calls import Call, running_calls
 from ftsafe._models.contents import Sort, attributes_in, can_be_a_part, is_data, items_of, key_of, length_of, sort_of
 from ftsafe._models.parts import Location, Path
-from ftsafe._models.record import DICTS, TABLES
+from ftsafe._models.record import DICTS, LOOSE, TABLES
 from ftsafe._models.scan import reason_for
 from ftsafe._models.unchanged import Store
 
@@ -50,6 +50,8 @@ def judge(calls: list[Call], change: Change, found: list[Target], spelt: Express
     """Return once each of `calls` may make the change. `spelt` is how the code names the target."""
     for call in calls:
         for target in found if not call.is_unwatched else ():
+            if target.is_exact and call.has_cleared(target.value):
+                continue
             if target.value is UNKNOWN:
                 write_anywhere(call, change.frame, "has a store whose target cannot be told")
             elif target.is_exact and id(target.value) in call.needs_no_judging:
@@ -57,6 +59,8 @@ def judge(calls: list[Call], change: Change, found: list[Target], spelt: Express
             elif target.is_exact or sort_of(type(target.value)) is Sort.MEMORY:
                 if location := _locate(call, target, change.frame, spelt):
                     _before_change(call, change, location)
+                elif sort_of(type(target.value)) in LOOSE:
+                    call.note_temporary(target.value)
             else:
                 _before_change_inside(call, change, target)
 
@@ -80,10 +84,15 @@ def _locate(call: Call, target: Target, frame: FrameType, spelt: Expression) -> 
         if location := call.parts.locate(target):
             return location
     if spelt.form in (Form.ATTRIBUTE, Form.ITEM, Form.CALL) and not target.trail:  # a call's event gave only the object
-        key = key_of(target.value)
-        named = (each for each in targets(spelt, frame) if each.trail and key_of(each.value) == key)
-        if (target := next(named, target)).trail and (location := call.parts.locate(target)):
-            return location
+        key, is_gradient = (
+            key_of(target.value),
+            any("grad" in path for path in spelt.paths) or spelt.last_name == "grad",
+        )
+        for each in targets(spelt, frame):
+            is_the_same = key_of(each.value) == key
+            if (is_the_same or (is_gradient and not each.is_exact)) and (location := call.parts.locate(each)):
+                return location
+            target = each if is_the_same else target
     holders = (target.value, *(holder for holder, _ in target.trail))
     if "layers" not in looks and any(
         sort_of(type(each)) is Sort.MODULE and id(each) not in call.parts.modules for each in holders
@@ -101,15 +110,17 @@ def _locate_by_source(call: Call, target: Target, frame: FrameType, spelt: Expre
     looks = call.take_notes().looks
     for first, *attributes in (path for path in spelt.paths if len(path) > 1):
         source = value_of(Expression(Form.LOCAL, first), frame)
+        trail: tuple[tuple[Any, str], ...] = ()
         for name in attributes if id(source) in call.parts.keys else ():
-            if (source := attribute_of(source, name)) is UNKNOWN:
+            trail, source = (*trail, (source, name)), attribute_of(source, name)
+            if not can_be_a_part(source):
                 break
-            if sort_of(type(source)) in (Sort.HELPER, Sort.CONTAINER) and id(source) not in looks:
+            is_on_record = sort_of(type(source)) not in LOOSE and id(source) in call.parts.keys
+            if not is_on_record and id(source) not in looks and (location := call.parts.locate(Target(source, trail))):
                 looks.add(id(source))
-                if location := call.parts.locate(Target(source)):
-                    call.parts.walk_below(location, None)
-                    if location := call.parts.locate(target):
-                        return location
+                call.parts.walk_below(location, None)
+                if location := call.parts.locate(target):
+                    return location
     return None
 
 

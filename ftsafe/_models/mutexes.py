@@ -7,7 +7,9 @@ that the call in its way is about to take, as in double-checked locking. That wa
 import sys
 import threading
 from _thread import get_ident
-from types import FrameType
+from inspect import CO_GENERATOR
+from time import monotonic
+from types import CodeType, FrameType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any, NamedTuple
 
 from ftsafe._code.bytecode import read
@@ -18,40 +20,71 @@ from ftsafe._sync.waits import graph
 
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 TAKING, LEAVING = ("acquire", "__enter__"), ("release", "__exit__")
+_SEMAPHORES = (threading.Semaphore, threading.BoundedSemaphore)
 _SECONDS_BETWEEN_LOOKS = 0.005
+WAITS = {"get", "put", "wait", "wait_for", "join", "result", "recv", "send"}
+"""The methods of queues, barriers, futures and pipes that may wait for another thread."""
 
 
 class Taken(NamedTuple):
-    """Recorded just before a wait without a time limit. So its thread has the mutex, or cannot move until it does."""
+    """Recorded just before a wait. So its thread has the mutex or cannot move, until the wait's deadline at least."""
 
     thread: int
     mutex: Any
-    name: str
+    names: tuple[str, ...]
+    """What the code calls it, and the context manager that took it, if one did."""
+    deadline: float = float("inf")
+
+
+def note_taking(taken: list[Taken], mutex: Any, name: str, code: CodeType, timeout: float = -1) -> None:
+    names = (name, code.co_name) if code.co_flags & CO_GENERATOR else (name,)
+    taken.append(Taken(get_ident(), mutex, names, monotonic() + timeout if timeout >= 0 else float("inf")))
 
 
 def mutex_behind(value: Any) -> Any:
-    """Return a lock itself, or a Condition's, or None."""
+    """Return a lock or a semaphore itself, or a Condition's lock, or None."""
     if issubclass(type(value), threading.Condition):
         value = getattr(vars(value).get("acquire"), "__self__", None)
-    return value if type(value) in (_LOCK, _RLOCK) else None
+    return value if type(value) in (_LOCK, _RLOCK, *_SEMAPHORES) else None
+
+
+def is_a_wait(callee: Any) -> bool:
+    function: Any = callee.__func__ if type(callee) is MethodType else callee
+    if type(function) not in (FunctionType, MethodDescriptorType) or function.__name__ not in WAITS:
+        return False
+    home = getattr(function, "__objclass__", function).__module__
+    return str(home).startswith(("threading", "queue", "_queue", "concurrent.", "multiprocessing.", "_socket"))
 
 
 def leave(taken: list[Taken], mutex: Any = None, name: str = "") -> None:
     thread = get_ident()
     for each in reversed(taken.copy()):
-        if each.thread == thread and (each.mutex is mutex or (mutex is None and each.name == name)):
+        if each.thread == thread and (each.mutex is mutex or (mutex is None and each.names[0] == name)):
             taken.remove(each)
             return
 
 
 def held(taken: list[Taken]) -> list[Taken]:
-    """Return those that the calling thread holds."""
-    thread = get_ident()
-    return [each for each in taken.copy() if each.thread == thread and _is_locked(each.mutex)]
+    """Return the locks that the calling thread holds. A semaphore may let others in too."""
+    return [each for each in _own(taken) if type(each.mutex) not in _SEMAPHORES]
+
+
+def _own(taken: list[Taken]) -> list[Taken]:
+    thread, now = get_ident(), monotonic()
+    return [each for each in taken.copy() if each.thread == thread and now < each.deadline and _is_locked(each.mutex)]
 
 
 def _is_locked(mutex: Any) -> bool:
-    return bool(mutex.locked() if type(mutex) is _LOCK else mutex._is_owned())
+    return type(mutex) in _SEMAPHORES or bool(mutex.locked() if type(mutex) is _LOCK else mutex._is_owned())
+
+
+def _blocked_on(mutex: Any, others: list[Taken]) -> set[int]:
+    """Return the threads that cannot move until the caller, which has `mutex`, lets it go."""
+    now = monotonic()
+    threads = {each.thread for each in others if each.mutex is mutex and now < each.deadline} - graph.waits.keys()
+    if type(mutex) in _SEMAPHORES and len(threads) > len(mutex._cond._waiters):  # some of them have it too
+        return set()
+    return threads
 
 
 def _held_by_callers() -> list[Any]:
@@ -73,7 +106,7 @@ class WaitWithMutexes(Wait):
 
     def sleep(self, seconds: float) -> None:
         if self._held is None:
-            self._held = [*(each.mutex for each in held(self.taken)), *_held_by_callers()]
+            self._held = [*(each.mutex for each in _own(self.taken)), *_held_by_callers()]
         if not self._held:
             super().sleep(seconds)
             return
@@ -81,7 +114,7 @@ class WaitWithMutexes(Wait):
         joins = []
         try:
             with graph:
-                for thread in {each.thread for each in others if each.mutex in self._held} - graph.waits.keys():
+                for thread in {thread for mutex in self._held for thread in _blocked_on(mutex, others)}:
                     joins.append(join := Wait(None, None, [Work(self.thread)]))
                     join.thread = thread
                     graph.add(join)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ftsafe._code.resolver import UNKNOWN, Target, attribute_of, is_plain_key, item_of, own_attributes
-from ftsafe._models.contents import ATOMS, Sort, can_be_a_part, items_of, key_of, sort_of
+from ftsafe._models.contents import ATOMS, Sort, attributes_in, can_be_a_part, items_of, key_of, sort_of
 from ftsafe._models.history import History, histories
 from ftsafe._models.record import DICTS, LOOSE, Place, Record
 from ftsafe._process.fork import LeafLock
@@ -185,6 +185,11 @@ class Parts(Record, Access):
         found = [item for table in buffers if table for item in list(table.items()) if item[1] is not None]
         return found + [(place[1], value) for value, place in self._fetch(list(self._tensors.values()))]
 
+    def is_trainable(self) -> bool:
+        tables = (own_attributes(reference()).get(names.PARAMETERS) for reference in list(self.modules.values()))
+        weights = (weight for table in tables if table for weight in list(table.values()) if weight is not None)
+        return any(watched.describe(weight, "requires_grad") for weight in weights)
+
     def living(self) -> list[Any]:
         """Return the modules and helpers."""
         found = (self._follow(place) for place in list(self.places.values()))
@@ -199,7 +204,8 @@ class Parts(Record, Access):
 def _item_in(holder: Any, way: Any, key: int) -> Any:
     """Return the part with this key that `holder` has at `way`, or None."""
     if type(way) is str and way:
-        found = [attribute_of(holder, way) if way != "__self__" else getattr(holder, way, None)]
+        is_function = sort_of(type(holder)) is Sort.FUNCTION
+        found = [dict(attributes_in(holder)).get(way) if is_function else attribute_of(holder, way)]
     elif sort_of(type(holder)) is not Sort.CONTAINER:
         return None
     elif way and (key in (id(item := item_of(holder, way[0])), key_of(item)) or issubclass(type(holder), dict)):

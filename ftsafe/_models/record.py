@@ -12,13 +12,12 @@ from weakref import ref
 from torch.nn import Module, Parameter
 
 from ftsafe._code.resolver import is_array, is_plain_key, own_attributes
-from ftsafe._libraries import is_third_party
+from ftsafe._libraries import home_of_class, is_third_party
 from ftsafe._models.contents import (
     ATOMS,
     Sort,
     attributes_in,
     entries_of,
-    is_for_waiting,
     items_of,
     key_of,
     length_of,
@@ -42,17 +41,42 @@ _LARGE = 256
 """A larger container is walked only once a store has to be judged, and after that only where it has grown."""
 _LAST_ITEMS = 8
 
-_changes_by_module: dict[int, tuple[dict[Any, Any], ...]] = {}
+
+class _Changes(dict[Any, Any]):
+    """The ids of the modules to walk again. With any other key, the whole record is out of date."""
+
+
+_changes_by_module: dict[int, tuple[ref[_Changes], ...]] = {}
+"""Swept now and then. A finalizer could keep it exact, but Python drops a Ctrl-C that comes in one."""
+_sweep_at = 4096
 _lock = LeafLock()
 
 
 def notice_change(module: object) -> None:
-    for changed in _changes_by_module.get(id(module), ()):
-        changed[id(module)] = True
+    for reference in _changes_by_module.get(id(module), ()):
+        if (changed := reference()) is not None:
+            changed[id(module)] = True
 
 
 def is_a_part(module: object) -> bool:
+    """False only if it is none. True may be out of date."""
     return id(module) in _changes_by_module
+
+
+def _subscribe(changed: _Changes, keys: list[int]) -> None:
+    global _sweep_at
+    table, own = _changes_by_module, (ref(changed),)
+    with _lock:
+        if len(table) > _sweep_at:
+            for key in [key for key, references in table.items() if all(each() is None for each in references)]:
+                del table[key]
+            _sweep_at = 2 * (len(table) + len(keys)) + 4096
+        before: object = None
+        after: tuple[ref[_Changes], ...] = own
+        for key in keys:
+            if (others := table.get(key, ())) is not before:  # most have the same subscribers as the last
+                before, after = others, (*(each for each in others if each() is not None), *own)
+            table[key] = after
 
 
 class Record:
@@ -73,10 +97,9 @@ class Record:
         self.arrays: dict[int, tuple[Place, range]] = {}
         """With their addresses."""
         self.harmless: set[str] = set()
-        self.waits_for_threads = False
-        """It holds a queue, a barrier or the like."""
-        self.changed: dict[Any, Any] = {}
-        """The ids of the modules to walk again. With any other key, all is out of date."""
+        self.aliased: set[int] = set()
+        """The keys of the parts that more than one way leads to."""
+        self.changed = _Changes()
         self.derived: dict[object, Any] = {}
         """What has been worked out from the classes and functions. It is replaced when there are more of them."""
         self._loose: dict[int, Place] = {}
@@ -90,14 +113,6 @@ class Record:
         self._is_whole = False
         self._on_death = partial(self.changed.__setitem__, None)
 
-    def __del__(self, table: Any = _changes_by_module, lock: Any = _lock) -> None:
-        with lock:
-            for key in self.modules:
-                if others := tuple(each for each in table.get(key, ()) if each is not self.changed):
-                    table[key] = others
-                else:
-                    table.pop(key, None)
-
     def expire(self) -> None:
         self.changed[None] = True
 
@@ -108,7 +123,8 @@ class Record:
                 code, count = (len(self.classes), len(self.functions)), len(self.modules)
                 self._publish(self._find(pending, budget))
                 if len(self.modules) > count:
-                    self._subscribe(list(self.modules)[count:])
+                    self.covered.update(new := list(self.modules)[count:])
+                    _subscribe(self.changed, new)
                 if code != (len(self.classes), len(self.functions)):
                     self.derived = {}
         except BaseException:  # an interruption must not leave half a record
@@ -119,22 +135,16 @@ class Record:
         self.places.update(found)
         self.keys.update(found)
 
-    def _subscribe(self, keys: list[int]) -> None:
-        self.covered.update(keys)
-        with _lock:
-            own = (self.changed,)
-            others = {key: _changes_by_module[key] + own for key in keys if key in _changes_by_module}
-            _changes_by_module.update(dict.fromkeys(keys, own) | others)
-
     def _find(self, pending: list[tuple[Any, Place]], budget: float) -> dict[int, Place]:
         places, modules, known = self.places, self.modules, histories.by_id
         seen, found, sorts = {id(value) for value, _ in pending}, dict[int, Place](), dict[type, Sort]()
 
+        starts = frozenset(seen)
+
         def sort_by_class(kind: type) -> Sort:
             sort = sorts[kind] = sort_of(kind)
-            if Sort.MODULE <= sort <= Sort.CONTAINER and kind.__module__ != "builtins":
+            if Sort.MODULE <= sort <= Sort.CONTAINER and home_of_class(kind) != "builtins":
                 pending.extend(self._add_class(kind))
-            self.waits_for_threads |= not sort and is_for_waiting(kind)
             return sort
 
         for value, place in pending:
@@ -147,7 +157,11 @@ class Record:
                 held = self._add_other(value, sort, place, found)
             for way, item in held:
                 item_sort = sorts[item_kind] if (item_kind := type(item)) in sorts else sort_by_class(item_kind)
-                if not item_sort or (item_key := id(item)) in seen:
+                if not item_sort:
+                    continue
+                if (item_key := id(item)) in seen:
+                    if item_key not in starts:
+                        self.aliased.add(item_key)
                     continue
                 if item_sort is _MODULE:
                     if item_key in modules and modules[item_key]() is item:
@@ -196,11 +210,17 @@ class Record:
 
     def _add_memory(self, identity: int, key: int, above: Place, way: Any, found: dict[int, Place]) -> None:
         """A tensor is known by its id as well, which lasts when its `data` is replaced."""
+        if (key in found and key != identity) or (key in self.places and identity not in self.places):
+            self.aliased.add(key)
         found[identity], found[key] = (above, way, identity), (above, way, key)
         self._memory_keys.update((identity, key))
 
     def _add_other(self, value: Any, sort: Sort, place: Place, found: dict[int, Place]) -> Any:
-        if sort is Sort.MEMORY:
+        if type(value) in (dict, list):  # the rows of a table
+            row = value.copy() if len(value) <= _LARGE else None
+            if row is not None and ATOMS.issuperset(map(type, row.values() if type(row) is dict else row)):
+                return ()
+        elif sort is Sort.MEMORY:
             self._add_memory(id(value), key_of(value), place[0], place[1], found)
             if place[1] and type(place[1]) is str and not issubclass(type(value), Parameter):
                 self._tensors[id(value)] = place
@@ -245,7 +265,7 @@ class Record:
         new = {id(base): base for base in kind.__mro__ if id(base) not in self.classes}
         self.classes |= {key: ref(base) for key, base in new.items()}
         self._publish(places := {key: (None, "", key) for key in new})
-        with_state = [key for key, base in new.items() if is_third_party(base.__module__) and attributes_in(base)]
+        with_state = [key for key, base in new.items() if is_third_party(home_of_class(base)) and attributes_in(base)]
         self._loose |= {key: places[key] for key in with_state}
         return [(new[key], places[key]) for key in with_state]
 
@@ -256,4 +276,4 @@ def _is_constant(value: Any) -> bool:
 
 def _is_the_programs(holder: type, item: type) -> bool:
     """The libraries' own tables hold names and numbers, and would use up every second look."""
-    return is_third_party(holder.__module__) or is_third_party(item.__module__)
+    return is_third_party(home_of_class(holder)) or is_third_party(home_of_class(item))

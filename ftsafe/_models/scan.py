@@ -13,7 +13,7 @@ from weakref import ref
 from torch.nn import Module
 
 from ftsafe._code.reach import Store, reach, stores_by_class
-from ftsafe._libraries import is_third_party
+from ftsafe._libraries import home_of_class, is_third_party
 from ftsafe._models import facts
 from ftsafe._models.facts import KnownStore, Options
 from ftsafe._models.parts import Parts
@@ -89,7 +89,9 @@ def _plan(weak_root: ref[type], entry: str, weak_classes: frozenset[ref[type]]) 
 
 
 def _keeps_state(kind: type) -> bool:
-    return issubclass(kind, Module) or is_third_party(kind.__module__) or facts.has_base(kind, facts.pipeline_helpers)
+    return (
+        issubclass(kind, Module) or is_third_party(home_of_class(kind)) or facts.has_base(kind, facts.pipeline_helpers)
+    )
 
 
 def _modules(parts: Parts) -> list[Module]:

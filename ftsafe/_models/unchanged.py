@@ -9,6 +9,7 @@ import torch
 
 from ftsafe._code.resolver import UNKNOWN, attribute_of, is_plain_key, item_of
 from ftsafe._models.contents import ATOMS
+from ftsafe._torch import watched
 from ftsafe._torch.tensors import are_equal, is_on_the_host
 
 
@@ -30,6 +31,8 @@ class Store(NamedTuple):
         owner, key, method, kind = self.owner, self.key, self.method, type(self.owner)
         if method == "copy_":
             return self.is_known and are_equal(owner, self.key)
+        if issubclass(kind, torch.Tensor) and "requires_grad" in (method[:-1], key if type(key) is str else ""):
+            return watched.describe(owner, "requires_grad") is (key if method == "requires_grad_" else self.value)
         if method == "clear":
             return kind in (dict, list, set, deque) and not owner
         if not is_plain_key(key):
@@ -65,7 +68,7 @@ class Store(NamedTuple):
         if self.is_attribute:
             is_direct = self.method == "__setattr__"
             (object.__setattr__ if is_direct else setattr)(self.owner, self.key, self.value)
-        elif self.method in ("add", "discard", "copy_"):
+        elif self.method in ("add", "discard", "copy_", "requires_grad_"):
             getattr(self.owner, self.method)(self.key)
         elif self.method == "clear":
             self.owner.clear()

@@ -10,9 +10,9 @@ A whole function is switched off only while no call in flight depends on barrier
 import atexit
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from inspect import CO_OPTIMIZED
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MappingProxyType, MethodType
 from typing import Any
 from weakref import ref
 
@@ -21,7 +21,7 @@ from torch.nn import Module
 from ftsafe._code.bytecode import read
 from ftsafe._code.expressions import Action, Expression, Form, Site
 from ftsafe._code.resolver import can_read_variables, class_attribute
-from ftsafe._libraries import is_from_a_library, is_third_party
+from ftsafe._libraries import home_of_class, is_from_a_library, is_third_party
 from ftsafe._models import facts
 from ftsafe._models.parts import Parts
 from ftsafe._patching.side_table import SideTable
@@ -54,6 +54,7 @@ _TOO_COMMON |= {
 _TOO_COMMON |= {
     f"Module.{name}" for name in ("named_modules", "named_children", "_named_members", "_save_to_state_dict")
 }
+_CACHED = type(cache(int))
 _IDLE_EVENTS = 1000
 
 
@@ -110,8 +111,11 @@ codes: dict[int, Code] = {}
 switched_off: dict[int, Code] = {}
 _mentioned: set[str] = set()
 _unmentioned: dict[str, list[ref[FunctionType]]] = {}
+_called: set[str] = set()
+_passed_over: dict[str, list[tuple[ref[CodeType], str]]] = {}
 _dormant: dict[str, list[Code]] = {}
 _kept: set[str] = set()
+_unfinished: list[type] = []
 _classes = SideTable(bool)
 _lock = LeafLock()
 _monitor: Monitor
@@ -188,11 +192,43 @@ def _leads_from(code: CodeType, namespace: dict[str, Any]) -> Iterator[tuple[Cod
     yield from ((inner, namespace) for inner in code.co_consts if isinstance(inner, CodeType))
     _mentioned.update(code.co_names)
     called = {id(site.target) for site in read(code).sites if site.action is Action.CALL}
-    passed = (site.target for site in read(code).sites if site.action is Action.LOAD and id(site.target) not in called)
-    found = [namespace.get(each.name) for each in passed if each.form is Form.GLOBAL]
+    loads = [site.target for site in read(code).sites if site.action is Action.LOAD and site.target.form is Form.GLOBAL]
+    # Not in a package, where one class leads to the next until all of it is watched.
+    named: list[Any] = [namespace.get(each.name) for each in loads] if _is_the_programs(code) else []
+    for kind in (each for each in named if issubclass(type(each), type)):
+        if "site-packages" not in str(getattr(sys.modules.get(home_of_class(kind)), "__file__", "")):
+            watch_class(kind)
+    found = [namespace.get(each.name) for each in loads if id(each) not in called]
     found += [reference() for name in code.co_names for reference in _unmentioned.pop(name, ())]
     for function in (each for value in found if type(value) is FunctionType for each in functions_behind(value)):
         yield function.__code__, function.__globals__
+    if _is_the_programs(code):
+        for name in {site.target.last_name for site in read(code).sites if site.action is Action.CALL}:
+            _called.add(name)
+            for reference, home in _passed_over.pop(name, ()):
+                if (method := reference()) is not None:
+                    yield method, {**getattr(sys.modules.get(home), "__dict__", {}), "__name__": home}
+
+
+def _is_the_programs(code: CodeType) -> bool:
+    return "site-packages" not in code.co_filename
+
+
+def pass_over(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """A function has started outside any call. False if it has to be watched all the same.
+
+    A site is switched off at its first callee, and later the name may mean another class's method. So the program's own
+    methods are watched by name.
+    """
+    home = home_of(namespace)
+    is_a_method = "." in code.co_qualname and not code.co_name.startswith(("__", "<"))
+    if not (is_a_method and is_third_party(home) and _is_the_programs(code) and may_be_watched(code, home)):
+        return True
+    with _lock:
+        if code.co_name not in _called:
+            others = [each for each in _passed_over.get(code.co_name, ()) if each[0]() is not None]
+            _passed_over[code.co_name] = [*others, (ref(code), home)]
+        return code.co_name not in _called
 
 
 def functions_behind(callee: Any) -> list[FunctionType]:
@@ -205,6 +241,8 @@ def functions_behind(callee: Any) -> list[FunctionType]:
             callee = vars(callee).get("__wrapped__")
         elif kind in (MethodType, classmethod, staticmethod):
             callee = callee.__func__
+        elif kind is _CACHED:
+            callee = callee.__wrapped__
         elif kind is partial:
             callee = callee.func
         elif (
@@ -222,7 +260,11 @@ def watch_callee(callee: Any) -> bool:
     if issubclass(type(callee), type):
         watch_class(callee)
         return watch_callee(class_attribute(callee, "__init__"))
-    found = [watch_code(function.__code__, function.__globals__) for function in functions_behind(callee)]
+    functions = functions_behind(callee)
+    found = [watch_code(function.__code__, function.__globals__) for function in functions]
+    if functions and type(registry := vars(functions[0]).get("registry")) is MappingProxyType:  # singledispatch
+        for implementation in list(registry.values()):
+            watch_callee(implementation)
     return bool(found) and found[-1].is_watched
 
 
@@ -237,10 +279,19 @@ def is_known(callee: Any) -> bool:
 
 
 def watch_class(kind: type) -> None:
-    if _classes.get(kind):
-        return
+    if not _classes.get(kind):
+        with _lock:
+            if kind not in _unfinished:  # its methods may name it
+                try:
+                    _unfinished.append(kind)
+                    _watch_methods(kind)
+                finally:
+                    _unfinished[:] = [each for each in _unfinished if each is not kind]
+
+
+def _watch_methods(kind: type) -> None:
     for base in kind.__mro__:
-        if not _classes.get(base) and is_third_party(base.__module__):
+        if not _classes.get(base) and is_third_party(home_of_class(base)):
             for name, member in vars(base).copy().items():
                 for function in (member.fget, member.fset, member.fdel) if type(member) is property else (member,):
                     if type(function) in (FunctionType, classmethod, staticmethod):
@@ -251,7 +302,7 @@ def watch_class(kind: type) -> None:
 
 
 def overrides_a_library(kind: type, name: str) -> bool:
-    return any(name in vars(base) and is_from_a_library(base.__module__) for base in kind.__mro__)
+    return any(name in vars(base) and is_from_a_library(home_of_class(base)) for base in kind.__mro__)
 
 
 def _watch_method(name: str, method: Any, *, is_hook: bool) -> None:
@@ -267,7 +318,7 @@ def watch_parts(parts: Parts) -> None:
     for kind in filter(None, (reference() for reference in parts.own_classes.copy())):
         watch_class(kind)
         for base in kind.__mro__:
-            if group := _group_of(str(base.__module__), base.__qualname__):
+            if group := _group_of(home_of_class(base), base.__qualname__):
                 with _lock:
                     for known in _dormant.pop(group, ()):
                         if (code := known.reference()) is not None:

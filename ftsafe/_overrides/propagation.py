@@ -7,7 +7,7 @@ the wait-for graph has to know. `carry` serves all other ways.
 
 import _thread
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -110,8 +110,17 @@ def _once_under(stack: Stack, function: Function) -> Function:
 class Work:
     """Where a thread's or a future's work is running, for the wait-for graph."""
 
-    def __init__(self, thread: int | None = None) -> None:
-        self.thread = thread
+    def __init__(self, thread: int | None = None, workers: Collection[Thread] = ()) -> None:
+        self._thread, self._workers = thread, workers
+
+    @property
+    def thread(self) -> int | None:
+        """Work that has yet to start on a pool of one waits for whatever that worker is doing."""
+        return self._thread or next((worker.ident for worker in list(self._workers)), None)
+
+    @thread.setter
+    def thread(self, thread: int | None) -> None:
+        self._thread, self._workers = thread, ()
 
     def running(self, function: Function) -> Function:
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -158,7 +167,7 @@ def _submit(submit: Function) -> Function:
         # ThreadPool shares these methods with the process pool, whose tasks are pickled.
         if not request.current() or not (isinstance(pool, ThreadPool) or _runs_in_this_interpreter(pool)):
             return submit(pool, task, *args, **kwargs)
-        work = Work()
+        work = Work(workers=getattr(pool, "_threads", ()) if getattr(pool, "_max_workers", 0) == 1 else ())
         task = work.running((under if isinstance(pool, ThreadPool) else _once_under)(inherited(), task))
         # A worker that starts now will also run other callers' tasks.
         result = request.call_seeing((), submit, (pool, task, *args), kwargs)

@@ -51,7 +51,7 @@ def is_tensor(value: object) -> bool:
 
 
 def describe(tensor: Any, name: str) -> Any:
-    """Return a tensor's shape, dtype or device. No mode or subclass sees the question."""
+    """Return a plain attribute of a tensor, such as its shape. No mode or subclass sees the question."""
     with sys.modules["torch"]._C.DisableTorchFunction():
         return None if name == "shape" and tensor.is_nested else getattr(tensor, name)
 
