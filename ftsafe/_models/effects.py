@@ -1,7 +1,7 @@
 """What a call of code that is not watched is about to change, judged by the real callee and its real first operand."""
 
 import sys
-from functools import partial
+from functools import lru_cache, partial
 from inspect import signature
 from types import (
     BuiltinFunctionType,
@@ -19,14 +19,14 @@ import torch
 
 from ftsafe._code.expressions import ANYTHING, Expression, Form, Site, constant
 from ftsafe._code.mutators import changes_its_argument, changes_its_receiver
-from ftsafe._code.resolver import UNKNOWN, Target, targets, value_of
+from ftsafe._code.resolver import UNKNOWN, Target, is_array, targets, value_of
 from ftsafe._libraries import home_of_class
 from ftsafe._process.interrupts import suppress
 from ftsafe._torch.tensors import written_arguments
 
 _NORMS = {"batch_norm", "instance_norm", "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 """They update their fourth and fifth arguments if the sixth is true, which neither name nor schema says."""
-_outputs: dict[str, int] = {}
+_FILL_A_BUFFER = {"readinto", "recv_into", "pack_into"}
 
 
 class Effect(NamedTuple):
@@ -62,6 +62,8 @@ def effect_of(callee: Any, first: Any, site: Site) -> Effect | None:
     elif not home_of_class(kind).startswith("numpy"):
         return Effect("out", others=((-1, "out"),)) if "out" in site.keywords else None
     name = str(getattr(callee, "__name__", ""))
+    if name in _FILL_A_BUFFER:
+        return Effect(name, others=((int(name == "pack_into" and receiver is UNKNOWN), "buffer"),))
     if receiver is not UNKNOWN and name not in ("shuffle", "at"):
         is_tensor = issubclass(type(receiver), torch.Tensor)
         if changes_its_receiver(name) and (not is_tensor or name.endswith(("_", "module_load"))):
@@ -72,7 +74,7 @@ def effect_of(callee: Any, first: Any, site: Site) -> Effect | None:
         return Effect(name, first, others=((1, "t2"),) * (name == "swap_tensors"))
     elif name in _NORMS and kind is BuiltinFunctionType:
         return Effect(name, others=((3, "running_mean"), (4, "running_var")))
-    return _output_of(callee, name, site, is_function=receiver is UNKNOWN)
+    return _output_of(callee, name, site, receiver)
 
 
 def _is_ufunc(value: object) -> bool:
@@ -83,23 +85,29 @@ def _is_torchs_put(callee: Any, name: str) -> bool:
     return name == "put" and type(callee) is BuiltinFunctionType  # unlike numpy's, it returns a copy
 
 
-def _output_of(callee: Any, name: str, site: Site, *, is_function: bool) -> Effect | None:
+def _output_of(callee: Any, name: str, site: Site, receiver: Any) -> Effect | None:
     position, count = -1, len(site.arguments)
     is_starred = any(each.form is Form.STARRED for each in site.arguments)
     if _is_ufunc(callee):
         outputs = range(callee.nin, callee.nargs) if is_starred or count > callee.nin else (-1,)
         others = tuple((each, "out") for each in outputs)
         return Effect(name, others=others) if outputs[0] >= 0 or site.keywords.keys() & {"out", "**"} else None
-    if is_function and str(getattr(callee, "__module__", "")).startswith("numpy"):
-        if (position := _outputs.get(name, -2)) == -2:
-            position = 2 if name == "dot" else -1  # older releases give no signature for it
-            with suppress(ValueError, TypeError):
-                position = list(signature(callee).parameters).index("out")
-            _outputs[name] = position
+    is_function = receiver is UNKNOWN
+    if is_array(receiver) or (is_function and str(getattr(callee, "__module__", "")).startswith("numpy")):
+        # An array's method takes what numpy's function of that name does, but for the array.
+        if (position := _position_of_out(callee if is_function else vars(sys.modules["numpy"]).get(name))) > 0:
+            position -= not is_function
         position = position if is_starred or count > position else -1
     # Only a function is known to take `out` from a mapping. Methods are handed `**kwargs` at every turn.
     has_keyword = "out" in site.keywords or ("**" in site.keywords and is_function)
     return Effect(name, others=((position, "out"),)) if position >= 0 or has_keyword else None
+
+
+@lru_cache(maxsize=1024)
+def _position_of_out(function: Any) -> int:
+    with suppress(ValueError, TypeError):
+        return list(signature(function).parameters).index("out")
+    return 2 if getattr(function, "__name__", "") == "dot" else -1  # older releases give no signature for it
 
 
 def changed_by(effect: Effect, site: Site, frame: FrameType) -> list[Target]:

@@ -158,6 +158,8 @@ class Record:
             for way, item in held:
                 item_sort = sorts[item_kind] if (item_kind := type(item)) in sorts else sort_by_class(item_kind)
                 if not item_sort:
+                    if issubclass(item_kind, type) and is_third_party(home_of_class(item)):
+                        pending += self._add_bases(item)
                     continue
                 if (item_key := id(item)) in seen:
                     if item_key not in starts:
@@ -262,6 +264,9 @@ class Record:
         if (reference := ref(kind)) in self.own_classes:
             return []
         self.own_classes.add(reference)
+        return self._add_bases(kind)
+
+    def _add_bases(self, kind: type) -> list[tuple[Any, Place]]:
         new = {id(base): base for base in kind.__mro__ if id(base) not in self.classes}
         self.classes |= {key: ref(base) for key, base in new.items()}
         self._publish(places := {key: (None, "", key) for key in new})

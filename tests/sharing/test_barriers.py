@@ -4,10 +4,12 @@ import collections
 import contextvars
 import functools
 import heapq
+import struct
 import sys
 import threading
 import types
 import warnings
+import weakref
 
 import numpy
 import pytest
@@ -42,6 +44,11 @@ class Parts(nn.Module):
         self.items, self.table, self.recent = [], {"rows": [[0]]}, collections.deque()
         self.numbers, self.local, self.done = iter(range(9)), threading.local(), threading.Event()
         self.size, self.records = 2, {number: Memory() for number in range(3000)}
+        self.bytes, self.kind, self.weakly = bytearray(1), type("Held", (), {}), weakref.ref(self)
+        self.generator, enclosed = numpy.random.RandomState(0), {}
+        self.enclose = lambda value: enclosed.update(value=value)
+        (released := memoryview(b"")).release()
+        self.odd = [released, eval("type('Homeless', (), {})()", {})]
 
 
 def fill(values, target):
@@ -50,7 +57,7 @@ def fill(values, target):
 
 def model_with(body):
     """`body` runs only for inputs that are not None."""
-    namespace = {**globals(), "heapq": heapq, "functools": functools}
+    namespace = {**globals(), "heapq": heapq, "functools": functools, "struct": struct}
     lines = "".join(f"   {line}\n" for line in body.split(";"))
     head = "class Made(Parts):\n registry = {}\n def forward(self, x):\n  if x is not None:\n"
     exec(f"{head}{lines}  return self.layer(x)", namespace)
@@ -131,6 +138,13 @@ def turns_of(model):
         "self.box.__init__(count=3)",
         "for step in (len, self.items.append):; self.local.step = step; self.local.step('a')",
         "self.total = self.total[1:]",
+        "numpy.ones(2).clip(0, 9, self.array)",
+        "struct.pack_into('b', self.bytes, 0, 1)",
+        "self.kind.count = 1",
+        "self.enclose(x)",
+        "self.weakly().items.append(x)",
+        "self.generator.seed(1)",
+        "self.layers[0].requires_grad_()",
         pytest.param(
             "".join(f"x.shape and self.table.get({n}, x).dim;" for n in range(300)) + "self.box.far = 1", id="far"
         ),
@@ -164,6 +178,10 @@ def test_a_write_on_a_new_path_waits_for_the_calls_in_flight(parked, queued, bod
         "numpy.add(self.array, self.array, numpy.zeros(2))",
         "rows = [[0], [1]];rows[len(x) - 1][0] = 1",
         "self.records[0].__class__().remember(x)",
+        "self.total.new_zeros(3)[0] = 1;self.total.detach().clone()[0] = 1",
+        "rows = [{'of': self.items}, {}];rows[len(x) - 1]['score'] = 1",
+        "self.requires_grad_(False);self.layers[0].bias.requires_grad = False",
+        "y = x.clone().requires_grad_();self.layers[0](y).sum().backward()",
     ],
 )
 def test_what_only_looks_like_a_write_runs_in_parallel(parked, body):
@@ -214,6 +232,8 @@ class Storing(nn.Module):
         ("record = self.records[7]; record.value = x", "model.records[7] = Memory()"),
         ("self.layers[-1](x[None])", "model.layers.append(Storing())"),
         ("self.layers[0](x[None])", "model.layers.insert(0, Storing())"),
+        ("[weight.data.fill_(1) for weight in self.parameters()]", "model.layers[0].bias.data = torch.ones(2)"),
+        ("y = self.lazy; y.fill_(1)", "vars(model)['lazy'] = torch.ones(2)"),
         ("fill(x, self.total[:])", "model.double()"),
         ("self.layers[0].bias.data.add_(1)", "model.layers[0].bias.data = torch.ones(2)"),
     ],
@@ -225,6 +245,44 @@ def test_a_part_that_was_added_later_is_watched(parked, queued, body, add):
     with parked(model.layer, lambda: model(None)):
         writer = queued(lambda: model(ONES))
     writer.result(LIMIT)
+
+
+@pytest.mark.parametrize(
+    "body", ["self.layers[0](x).sum().backward()", "self.zero_grad()", "self.layers[0].bias.grad.add_(x)"]
+)
+def test_a_change_of_gradients_is_a_write(parked, queued, body):
+    model = model_with(body).requires_grad_()
+    model.layers[0].bias.grad = torch.zeros(2)
+    with parked(model.layer, lambda: model(None)):
+        writer = queued(lambda: model(ONES))
+    assert writer.result(LIMIT) is ONES
+
+
+class Reading:
+    def apply_to(self, box):
+        return box.count
+
+
+class Writing:
+    def apply_to(self, box):
+        box.count += 1 + box.count
+
+
+class Overwriting(torch.autograd.Function):
+    @staticmethod
+    def forward(context, values, target):
+        return target.copy_(values) + 0
+
+
+@pytest.mark.parametrize("body", ["x.apply_to(self.box)", "x == 1 and Overwriting.apply(ONES, self.total)"])
+def test_a_method_that_has_only_run_outside_calls_is_watched_behind_a_site_that_was_switched_off(parked, queued, body):
+    model_with("pass")(None)
+    Writing().apply_to(types.SimpleNamespace(count=0)), Overwriting.apply(ONES, torch.zeros(2))
+    model = model_with(body)
+    model(Reading())
+    with parked(model.layer, lambda: model(None)):
+        writer = queued(lambda: model(Writing() if "apply_to" in body else 1))
+    assert writer.result(LIMIT)
 
 
 def test_a_helper_that_has_only_run_outside_calls_is_watched_when_a_call_comes_to_it(parked, queued):

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -53,7 +54,14 @@ class Made(nn.Module):
         self.changed, self.metrics, self.local = threading.Condition(), Metrics(), threading.local()
         self.steps, self.scale, self.shape, self.stack, self.cache = 0, 2.0, (1, 2), [], {{}}
         self.hits, self.sizes, self.total = collections.Counter(), [torch.ones(2), torch.ones(2)], [0]
+        self.options = self.metrics.settings = {{}}
+        self.slots = threading.Semaphore(1)
         self.register_buffer("scratch", torch.zeros(2))
+
+    @contextlib.contextmanager
+    def locked(self):
+        with self.lock:
+            yield
 
     def position(self):
         return self.steps
@@ -94,6 +102,8 @@ def model_with(body):
         "with self.lock:; self.scratch.copy_(x); y = self.scratch * 2",
         "with self.lock:; y = self.recurrent(x)",
         "self.metrics.note(len(x))",
+        "with self.locked():; self.stack.append(x)",
+        "self.lock.acquire(timeout=30);self.stack.append(x);self.lock.release()",
     ],
 )
 def test_it_runs_beside_a_call_in_flight_from_the_first_time(parked, body):
@@ -124,6 +134,8 @@ def test_it_runs_beside_a_call_in_flight_from_the_first_time(parked, body):
         "with torch.no_grad():; self.last = x + 1",
         "with self.lock:; self.scratch.copy_(x); y = self.scratch[:1];y = y * 2",
         "with self.lock:; self.head.load_state_dict(nn.Linear(2, 2).state_dict());y = self.head(x)",
+        "with self.lock:; self.options['scale'] = x;y = self.metrics.settings['scale']",
+        "with self.slots:; self.stack.append(x)",
         "self.metrics.note(len(x));y = self.metrics.report()",
     ],
 )
@@ -178,25 +190,18 @@ def test_a_call_that_stored_an_equal_value_still_has_it_after_another_went_first
     [
         "with self.lock:; {}",
         "with self.changed:; {}",
-        "with contextlib.contextmanager(self.local.holding)(self):; {}",
+        "with self.locked():; {}",
+        "with self.slots:; {}",
+        "assert self.lock.acquire(timeout=30);{};self.lock.release()",
         "self.again.acquire();try:; {};finally:; self.again.release()",
     ],
 )
 def test_double_checked_locking_builds_once_and_never_waits_for_itself(guarded):
-    def holding(model):
-        with model.lock:
-            yield
-
     build = "self.cache or self.cache.update(table=object())"
     model = model_with(f"if not self.cache:; x.wait(30);{guarded.format(build)};x = self.cache['table']")
-
-    def call(meet):
-        model.local.holding = holding
-        return model(meet)
-
     meet = threading.Barrier(3)
     with warnings.catch_warnings(action="error"):
-        assert len({each.result(LIMIT) for each in [spawn(call, meet) for _ in range(3)]}) == 1
+        assert len({each.result(LIMIT) for each in [spawn(model, meet) for _ in range(3)]}) == 1
 
 
 def test_a_caller_that_holds_the_lock_which_the_writer_needs_is_not_stuck():
@@ -208,6 +213,23 @@ def test_a_caller_that_holds_the_lock_which_the_writer_needs_is_not_stuck():
         has_lock.set()
         assert model(None) is None
     writer.result(LIMIT)
+
+
+def test_a_call_may_queue_a_write_ahead_of_the_work_that_it_waits_for():
+    class Prefetching:
+        def __init__(self):
+            self.cache, self.pool = {}, ThreadPoolExecutor(1)
+
+        def prefetch(self, key):
+            self.cache[key] = key
+
+        def get(self, key):
+            self.pool.submit(self.prefetch, key + 1)
+            return self.pool.submit(int, key).result(LIMIT)
+
+    service = ftsafe.share(Prefetching())
+    with service.pool, warnings.catch_warnings(action="error"):
+        assert (service.get(1), service.cache) == (1, {2: 2})
 
 
 def test_a_write_keeps_out_only_the_calls_that_can_reach_it(parked, queued):
@@ -288,6 +310,19 @@ def test_a_hot_site_is_switched_off_only_while_no_call_depends_on_it(parked, que
             assert not is_switched_off(Beam.grow)
             writer = queued(lambda: other(1, keeps=True))
     assert (second.result(LIMIT), writer.result(LIMIT)) == (0, 1)
+
+
+def test_a_hot_call_that_waits_for_other_threads_takes_no_turn(monkeypatch):
+    monkeypatch.setattr(call_sites, "QUICK_SECONDS", 1000)
+
+    class Meeting(Searching):
+        def forward(self, barrier):
+            return super().forward(1000), barrier.wait(LIMIT)
+
+    model = ftsafe.share(Meeting())
+    model(threading.Barrier(1))
+    barrier = threading.Barrier(2)
+    assert {each.result(LIMIT) for each in [spawn(model, barrier), spawn(model, barrier)]} == {(1000, 0), (1000, 1)}
 
 
 def test_code_outside_calls_stops_paying_for_barriers(parked, queued):
