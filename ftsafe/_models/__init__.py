@@ -13,6 +13,7 @@ docs/design.md has the invariant, and the argument that this code keeps it. Read
     mutexes       the program's own locks
     backstop      writes in C that show only afterwards
     lasting       state that lasts from one call to the next
+    notes         what the barriers have seen of one call
     calls         a call's claim on the model lock
 
     budget        what the barriers have cost a call

@@ -1,14 +1,20 @@
 """What the barriers have cost a call. Past a budget it considers taking a turn instead."""
 
+import sys
 from time import perf_counter
+from types import FrameType
 
-from ftsafe._models.calls import Call
+from ftsafe._models.calls import ENTRIES, Call, models
+from ftsafe._models.mutexes import WAITS
+from ftsafe._models.watching import codes
+from ftsafe._sync.modes import writing
 from ftsafe._sync.request import blocks
 
 EVENT_SECONDS, QUICK_SECONDS = 3e-7, 1e-6
 """About what an event costs, and one with a look at its operand. To time those would double them."""
 _LONGEST_JUDGEMENT = 1e-5
 """A longer one was a wait or a walk, which is no steady cost."""
+_WAITS = WAITS - {"get", "join"}  # which are mostly a dict's and a string's
 _get_blocks = blocks.get
 
 
@@ -27,4 +33,26 @@ def charge(call: Call, began: float) -> None:
 def charge_for(call: Call, seconds: float) -> None:
     call.overhead += seconds
     if call.overhead > call.budget:
-        call.go_unwatched()
+        _go_unwatched(call)
+
+
+def _go_unwatched(call: Call) -> None:
+    """If barriers have made up most of the call so far, take all of the object instead, unless that would wait."""
+    call.budget = 2 * call.overhead
+    call.signature.waits_for_threads |= _may_wait_later()
+    if call.is_mostly_overhead():
+        wanted = writing(everything := call.parts.everything())
+        if not any(other is not call and other.mode.conflicts(wanted) for other in list(models.holders)):
+            call.write(call.why_hot(), everything, is_known=True)
+            call.is_unwatched = True
+
+
+def _may_wait_later() -> bool:
+    """Say whether one of the running call's functions names a way to wait for another thread."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name not in ENTRIES:
+        known = codes.get(id(frame.f_code))
+        if known and known.is_watched and not known.is_librarys and not _WAITS.isdisjoint(frame.f_code.co_names):
+            return True
+        frame = frame.f_back
+    return False

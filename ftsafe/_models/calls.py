@@ -5,7 +5,6 @@ to its object's parts from the start, and gets exclusive access to one just befo
 another thread counts as a part of it.
 """
 
-import sys
 from collections.abc import Callable, Collection, Sequence, Set
 from functools import partial
 from time import monotonic
@@ -14,21 +13,21 @@ from typing import Any
 
 from torch.nn import Module
 
-from ftsafe._code.expressions import Site
 from ftsafe._code.resolver import class_attribute
 from ftsafe._errors import log, warn_and_go_on
 from ftsafe._libraries import home_of_class, is_third_party
 from ftsafe._models import backstop, facts, watching
 from ftsafe._models.history import histories
 from ftsafe._models.lasting import warn_if_state_lasts
-from ftsafe._models.mutexes import WAITS, Taken, WaitWithMutexes
-from ftsafe._models.parts import Location, Parts, parts_of
+from ftsafe._models.mutexes import Taken, WaitWithMutexes
+from ftsafe._models.notes import Notes
+from ftsafe._models.parts import Parts, parts_of
 from ftsafe._models.scan import possible_writes, scripted_writes
 from ftsafe._models.tree import Tree
 from ftsafe._process.fork import LeafLock
 from ftsafe._sync.claims import Wait
 from ftsafe._sync.lock import Claim, Lock
-from ftsafe._sync.modes import Access, writing
+from ftsafe._sync.modes import Access
 from ftsafe._sync.request import blocks
 from ftsafe._sync.upgrades import upgrade
 from ftsafe._torch.eager import never_compiled
@@ -62,30 +61,6 @@ class _Turn(Access):
 
     def complete(self) -> None:
         self.parts.complete()
-
-
-class Notes:
-    """What the barriers have seen of one call."""
-
-    def __init__(self) -> None:
-        self.reasons: dict[str, None] = {}
-        self.holds: set[int] = set()
-        """What it wrote in, of that which will still be there for the next call."""
-        self.repeated: set[int] = set()
-        """What it wrote in with no judgement, since it had that to itself already."""
-        self.judged: set[object] = set()
-        """The stores that it has its turn for."""
-        self.looks: set[object] = set()
-        """The second looks for a part, and the compiled modules, that it is done with."""
-        self.temporaries: dict[int, object] = {}
-        self.skipped: dict[object, Callable[[], None]] = {}
-        """For each store of what was already there, the step that makes it again if that is no longer so."""
-        self.touched: dict[int, tuple[Location, list[Any] | None]] = {}
-        """What may have gained parts, with the keys of the new items where those are known."""
-        self.additions: list[tuple[int, object, Site, Claim | None]] = []
-        """The statistics that it is half way through adding to: the thread, which one, the store, and its lock."""
-        self.stored: dict[str, bool] = {}
-        """The attributes that third-party code has stored, and whether the first new value was made from the old."""
 
 
 class Call(Claim):
@@ -255,23 +230,13 @@ class Call(Claim):
                 models.writers.pop(self, None)
         return was_precaution
 
-    def go_unwatched(self) -> None:
-        """If barriers have made up most of the call so far, take all of the object instead, unless that would wait."""
-        self.budget = 2 * self.overhead
-        self.signature.waits_for_threads |= _may_wait_later()
-        if self._is_mostly_overhead():
-            wanted = writing(everything := self.parts.everything())
-            if not any(other is not self and other.mode.conflicts(wanted) for other in list(models.holders)):
-                self.write(self._too_hot(), everything, is_known=True)
-                self.is_unwatched = True
-
-    def _is_mostly_overhead(self) -> bool:
+    def is_mostly_overhead(self) -> bool:
         """A call that may be waiting for other threads keeps its barriers: a turn that it can do without could hang."""
         if self.signature.waits_for_threads:
             return False
         return 2 * self.overhead > monotonic() - models.holders.get(self, 0)
 
-    def _too_hot(self) -> str:
+    def why_hot(self) -> str:
         return f"{self.what} runs a loop whose stores would cost more to watch than the call takes"
 
     @never_compiled
@@ -321,16 +286,10 @@ class Call(Claim):
             signature.has_written_unseen = True
             if not self._began_alone and self._has_company() and history.is_first_warning("unseen"):
                 messages.append(partial(warn_and_go_on, _UNSEEN.format(call=self.what, name=name)))
-        if self.is_unwatched and self._began_alone:  # it goes on so until it takes longer than the barriers did
-            is_hot = monotonic() - models.holders.get(self, 0) < signature.overhead
-        else:
-            is_hot = self.is_unwatched or (self.overhead > _LEAST_OVERHEAD and self._is_mostly_overhead())
-            signature.overhead = self.overhead * is_hot
-        if not is_hot:
-            signature.overhead = 0
+        is_hot = self._stays_unwatched()
         reasons = tuple(notes.reasons) or (signature.why if self._began_alone else ())
         if notes.holds or is_hot:
-            signature.holds, signature.why = frozenset([root, *notes.holds]), tuple(notes.reasons) or (self._too_hot(),)
+            signature.holds, signature.why = frozenset([root, *notes.holds]), tuple(notes.reasons) or (self.why_hot(),)
         elif self._began_alone and has_returned:
             signature.holds, signature.why = _NOBODY, ()
         signature.is_new &= not has_returned
@@ -339,24 +298,20 @@ class Call(Claim):
         if notes.stored and has_returned and history.is_shared:
             messages.append(partial(warn_if_state_lasts, history, signature.entry, notes.stored))
 
+    def _stays_unwatched(self) -> bool:
+        """Decide for the next call. Once they are unwatched, they stay so until one takes longer than barriers did."""
+        signature = self.signature
+        if not (self.is_unwatched and self._began_alone):
+            is_hot = self.is_unwatched or (self.overhead > _LEAST_OVERHEAD and self.is_mostly_overhead())
+            signature.overhead = self.overhead * is_hot
+        elif monotonic() - models.holders.get(self, 0) > signature.overhead:
+            signature.overhead = 0
+        return signature.overhead > 0
+
     def _has_company(self) -> bool:
         return any(
             other is not self and getattr(other, "history", None) is self.history for other in list(models.holders)
         )
-
-
-def _may_wait_later() -> bool:
-    """Say whether one of the running call's functions names a way to wait for another thread."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name not in ENTRIES:
-        if (
-            is_third_party(frame.f_globals.get("__name__"))
-            and id(frame.f_code) in watching.codes
-            and not (WAITS - {"get", "join"}).isdisjoint(frame.f_code.co_names)
-        ):
-            return True
-        frame = frame.f_back
-    return False
 
 
 def _advice(reasons: Sequence[str]) -> str:

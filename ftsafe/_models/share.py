@@ -71,8 +71,8 @@ def share(obj: Shared, /, *, harmless: Iterable[str] = ()) -> Shared:
 def takes_turns(model: Any, /, **options: Any) -> list[str]:
     """Return why calls of `model` with these keyword arguments take turns, or an empty list if they do not.
 
-    Before the first such call, that includes each store in its code. It warns if there are reasons that nothing enforces,
-    because `model` is not shared.
+    Before the first such call, that includes each store in its code. It warns if there are reasons that nothing
+    enforces, because `model` is not shared.
     """
     check_model(model, "takes_turns")
     history = histories[model]

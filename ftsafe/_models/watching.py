@@ -314,7 +314,8 @@ def _watch_method(name: str, method: Any, *, is_hook: bool) -> None:
 
 
 def watch_parts(parts: Parts) -> None:
-    _monitor.watch_everywhere("PY_START")
+    with _lock:  # or a second thread could go on before the events are on
+        _monitor.watch_everywhere("PY_START")
     for kind in filter(None, (reference() for reference in parts.own_classes.copy())):
         watch_class(kind)
         for base in kind.__mro__:

@@ -84,3 +84,28 @@ def test_no_call_waits_for_one_that_was_interrupted_and_no_interruption_is_lost(
         print(lost, left)
     """
     assert run_program(program) == "0 0"
+
+
+def test_an_interrupted_tokenizer_call_gives_its_backend_back():
+    program = """
+        import random, signal, ftsafe.auto
+        from ftsafe.diagnose.live.stats import living_locks
+        from ftsafe.stress.scenarios._sharing import word_tokenizer
+
+        def call_until_interrupted():
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 2e-4))
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
+                tokenizer("quick fox")
+
+        tokenizer, left = word_tokenizer(), 0
+        tokenizer("quick fox")
+        [lease] = [lock for lock in living_locks() if lock.name == "a tokenizer"]
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(2000):
+            try:
+                call_until_interrupted()
+            except KeyboardInterrupt:
+                left += bool(lease.user or lease.holders)
+        print(left)
+    """
+    assert run_program(program) == "0"

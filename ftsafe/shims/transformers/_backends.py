@@ -15,6 +15,7 @@ from typing import Any
 from ftsafe._patching.patch import Function, Patch
 from ftsafe._patching.side_table import SideTable
 from ftsafe._process.fork import patching
+from ftsafe._process.interrupts import suppress
 from ftsafe._sync.lock import Claim, Lock
 from ftsafe._sync.modes import SHARED, Mode
 from ftsafe._sync.request import lookup
@@ -58,11 +59,21 @@ class Lease(Lock):
             claim.thread = thread
             self.claimed_for_user.append(claim)
             if self.user.get(None) != thread:
-                self.release_for_user()
+                self._release_for(thread)
 
-    def release_for_user(self) -> None:
-        while claim := _popped(self.claimed_for_user):
-            claim.release()
+    def leave(self, thread: int) -> None:
+        """End a call that has no claim of its own."""
+        if self.user.get(None) is thread:
+            self.user.clear()
+        if self.claimed_for_user:
+            self._release_for(thread)
+
+    def _release_for(self, thread: int) -> None:
+        for claim in self.claimed_for_user.copy():
+            if claim.thread == thread:
+                claim.release()
+                with suppress(ValueError):
+                    self.claimed_for_user.remove(claim)
 
     def after_fork(self) -> None:
         super().after_fork()

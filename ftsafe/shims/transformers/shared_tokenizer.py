@@ -129,13 +129,14 @@ def _with_own_options(name: str, method: FunctionType, base: type, leases: Lease
             return method(*args, **kwargs)
         # A claim costs a tenth of a short call, so a call that is alone goes without. Whoever claims looks at `user`.
         try:
-            if lease.user.setdefault(None, thread) is thread and not lease.holders:
-                return method(*args, **kwargs)
-        finally:
-            if lease.user.get(None) is thread:
-                lease.user.clear()
-                if lease.claimed_for_user:
-                    lease.release_for_user()
+            try:
+                if lease.user.setdefault(None, thread) is thread and not lease.holders:
+                    return method(*args, **kwargs)
+            finally:
+                lease.leave(thread)
+        except BaseException:  # an interruption may have cut that short
+            lease.leave(thread)
+            raise
         return call_with_claim(*args, **kwargs)
 
     def call_with_claim(*args: Any, **kwargs: Any) -> Any:
