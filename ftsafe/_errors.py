@@ -2,7 +2,12 @@
 
 import sys
 
+TYPE_CHECKING = False  # see ftsafe.auto
+if TYPE_CHECKING:
+    from logging import Logger
+
 _LEVELS = {"wait": 10, "turns": 20, "warning": 30, "stall": 30, "timeout": 30, "deadlock": 40}
+_loggers: "dict[object, Logger]" = {}
 
 
 class ShimError(RuntimeError):
@@ -25,7 +30,8 @@ def log(event: str, message: str) -> None:
     """Send an event to the logger `ftsafe`, if the program listens. Never call it under a leaf lock."""
     logging = sys.modules.get("logging")
     if logging is not None and hasattr(logging, "captureWarnings"):  # the last that its import defines
-        logger = logging.getLogger("ftsafe")
+        # `getLogger` takes a lock, which Ctrl-C can leave held.
+        logger = _loggers.get(logging) or _loggers.setdefault(logging, logging.getLogger("ftsafe"))
         if logger.hasHandlers():  # or logging's last resort would print each warning a second time
             logger.log(_LEVELS[event], "%s", _on_one_line(message), extra={"ftsafe_event": event})
 

@@ -23,6 +23,7 @@ from ftsafe._torch.eager import never_compiled, stays_eager
 
 _get_blocks = request.blocks.get
 never_compiled(is_dynamo_compiling)
+never_compiled(Call.abandon_inner_claims)
 watching.listen(**barriers.CALLBACKS)
 
 
@@ -73,6 +74,9 @@ def call_locked(target: Any, entry: str, function: Callable[..., Any], args: Any
                 function = _also_inside(kwargs.get(name), function)
             result = function(target, *args, **kwargs)
             has_returned = True
+        except BaseException as error:
+            call.abandon_inner_claims(error)
+            raise
         finally:
             call.end(has_returned=has_returned)
     except BaseException as error:  # an interruption may have cut `end` short

@@ -104,7 +104,7 @@ class Wait:
             warn(self.warning())
         if self.seconds:  # logged after the block, because a handler is the user's code and may need the lock
             message = f"{self.claim.what} waited {self.seconds:.3f} s for {self.claim.lock.name}"
-            self.claim.on_close(lambda: log("wait", message))
+            (self.claim.part_of or self.claim).on_close(lambda: log("wait", message))
 
     def fail(self, error: Exception, event: str) -> None:
         self.claim.lock.counters.add(**{f"{event}s": 1})
@@ -149,6 +149,8 @@ class Claim(Block):
     strangers: Stack = ()
     """Blocks in the context that handed this work off, but do not own it. It leaves them out until it ends."""
     make_wait: Callable[[Claim, FrameType], Wait] = staticmethod(Wait)
+    part_of: Claim | None = None
+    """For an upgrade, the claim that it widens."""
     opener: object = None
     """The task that entered it by `async with`."""
     task: int | None = None
@@ -219,6 +221,14 @@ class Claim(Block):
         if is_interruption(error):
             self.lock.recover(self)
         self.release()
+
+    def abandon_inner_claims(self, error: BaseException) -> None:
+        """Release what this thread has claimed since, on any lock. A `with` does not guard its own two ends."""
+        if is_interruption(error) and (began := self.lock.holders.get(self)):
+            for lock in (each() for each in ForkAware.living.copy().values()):
+                for claim, since in lock.holders.copy().items() if isinstance(lock, Tables) else ():
+                    if claim.thread == self.thread and since >= began and claim is not self and not claim.is_explicit:
+                        claim.abandon(error)
 
     def shrink(self) -> bool:
         """Give up whatever was taken only as a precaution, and say whether there was any."""

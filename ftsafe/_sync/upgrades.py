@@ -15,19 +15,21 @@ from ftsafe._sync.modes import writing
 
 
 class _Upgrade(Claim):
+    part_of: Claim
+
     def __init__(self, holder: Claim, things: Set[object], advice: str) -> None:
-        self._holder, self.advice = holder, advice
+        self.part_of, self.advice = holder, advice
         self.waited: Wait | None = None
         super().__init__(holder.lock, writing(things), holder.what)
 
     def make_wait(self, claim: Claim, frame: FrameType) -> Wait:
-        self.waited = self._holder.make_wait(claim, frame)
+        self.waited = self.part_of.make_wait(claim, frame)
         return self.waited
 
     @property
     def thread(self) -> int | None:
         """The holder may be a generator's, which moves from thread to thread."""
-        return self._holder.thread
+        return self.part_of.thread
 
     @thread.setter
     def thread(self, _: int | None) -> None:

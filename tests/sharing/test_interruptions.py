@@ -33,7 +33,7 @@ def test_no_call_waits_for_one_that_was_interrupted_and_no_interruption_is_lost(
         import random, signal, sys, threading, warnings
         import torch, ftsafe
         from ftsafe._models.calls import models
-        from ftsafe._sync.object_locks import objects
+        from ftsafe._sync.object_locks import locked, objects
 
         class Model(torch.nn.Module):
             def __init__(self):
@@ -42,6 +42,8 @@ def test_no_call_waits_for_one_that_was_interrupted_and_no_interruption_is_lost(
 
             def forward(self, x):
                 self.steps += 1
+                with locked(self.table):  # as a shim may take, inside a call
+                    pass
                 if x % 3 == 0:
                     self.table[0] = self.last = [x]
                 return x
