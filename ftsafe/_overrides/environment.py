@@ -23,7 +23,11 @@ environment = Lock("the environment", nests=True)
 
 def is_layered() -> bool:
     """Say whether `os.environ` is still Python's own, and not a test's stand-in."""
-    return isinstance(os.environ, os._Environ)
+    mapping: Any = os.environ
+    if not isinstance(mapping, os._Environ):
+        return False
+    with in_front.lock:  # under which the two are given another dict. A deep copy has one of its own.
+        return mapping._data is getattr(os, "environb", mapping)._data  # type: ignore[attr-defined]
 
 
 @contextmanager

@@ -5,6 +5,8 @@ dict, and sends each read and write to the caller's innermost layer that covers 
 """
 
 import os
+import threading
+import weakref
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
@@ -19,6 +21,7 @@ class Layer:
     def __init__(self, covers_all: bool, is_exported: bool) -> None:
         self.covers_all, self.is_exported, self.is_open = covers_all, is_exported, True
         self.values: dict[Any, Any] = {}
+        self.thread = threading.get_ident()
 
     def covers(self, name: object) -> bool:
         return self.is_open and (self.covers_all or name in self.values)
@@ -36,13 +39,40 @@ def layer_over(name: object) -> Layer | None:
     return None
 
 
+class _Walk:
+    """`os.environ` is copied by listing its names and then reading each. Another thread may end a block in between.
+
+    So a thread that reads the names in the order of its listing still gets the values of the blocks that it listed.
+    Any other read ends the walk.
+    """
+
+    def __init__(self, layers: list[Layer]) -> None:
+        weakref.finalize(self, in_front.use())
+        self.layers, self.unread = layers, list[Any]()
+
+    def value_of_ended_block(self, name: Any) -> Any:
+        return next((each.values[name] for each in self.layers if not each.is_open and name in each.values), None)
+
+
+class _ThisThread(threading.local):
+    walk: _Walk | None = None
+
+
+_this_thread = _ThisThread()
+
+
 class _Variables(MutableMapping[Any, Any]):
     common: Any = {}  # noqa: RUF012 (replaced by the dict of `os.environ`)
 
     def __getitem__(self, name: Any) -> Any:
-        if (layer := layer_over(name)) is None:
-            return self.common[name]
-        if (value := layer.values.get(name)) is None:
+        value = (self.common if (layer := layer_over(name)) is None else layer.values).get(name)
+        if (walk := _this_thread.walk) is not None:
+            is_next = bool(walk.unread) and walk.unread.pop() == name
+            if is_next and value is None:
+                value = walk.value_of_ended_block(name)
+            if not is_next or not walk.unread:
+                _this_thread.walk = None
+        if value is None:
             raise KeyError(name)
         return value
 
@@ -58,7 +88,12 @@ class _Variables(MutableMapping[Any, Any]):
             layer.values[name] = None
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.copy())
+        layers, thread = own_layers(), threading.get_ident()
+        walk = _this_thread.walk = _Walk(layers) if any(layer.thread != thread for layer in layers) else None
+        names = list(self.copy())
+        if walk is not None:
+            walk.unread = names[::-1]
+        return iter(names)
 
     def __len__(self) -> int:
         return len(self.copy())

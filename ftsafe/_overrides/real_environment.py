@@ -18,6 +18,7 @@ from ftsafe._process.fork import patching
 from ftsafe._sync.request import WhileInUse
 
 _ENVIRONMENT_ARGUMENT = 5  # of `fork_exec`
+_NO_SHELL = 127 << 8  # what C's `system` returns
 _lock = patching  # held across a fork, so a child never finds the tables below half changed
 _exported: list[Layer] = []  # oldest first
 _held_back: dict[Any, Any] = {}
@@ -64,6 +65,8 @@ def _real_variables() -> dict[Any, Any]:
 def _own_variables() -> dict[Any, Any]:
     """Return what the real environment would hold if the calling request were alone."""
     with _lock:
+        if own_layers()[::-1] == _exported:  # then what C code has set inside the block counts too
+            return _real_variables()
         return seen_through_layers(_real_variables() | _held_back)
 
 
@@ -169,6 +172,15 @@ def _in_a_shell(stock: Function) -> Function:
         # C's `system` takes no environment. The stand-in does not ignore Ctrl-C as it does, so it is used sparingly.
         if not real_environment.has_had_layers or _is_alone():
             return stock(command)
-        return os.waitpid(os.posix_spawn("/bin/sh", ["sh", "-c", command], _own_variables()), 0)[1]
+        try:
+            child = os.posix_spawn("/bin/sh", ["sh", "-c", command], _own_variables())
+        except OSError as error:
+            if error.errno is None:  # from a signal's handler
+                raise
+            return _NO_SHELL
+        try:
+            return os.waitpid(child, 0)[1]
+        except ChildProcessError:  # the program ignores SIGCHLD
+            return -1
 
     return system

@@ -3,6 +3,7 @@ import ctypes
 import multiprocessing.util
 import os
 import pickle
+import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -226,3 +227,63 @@ def test_compiled_code_reads_its_own_requests_value():
     with patch_environment(ft_a=2):
         assert scaled(torch.ones(())) == 2
     assert scaled(torch.ones(())) == 1
+
+
+@pytest.mark.parametrize("walk", [dict, lambda environ: environ.copy(), lambda environ: dict(environ.items())])
+def test_a_worker_copies_the_environment_while_its_block_ends(walk, monkeypatch):
+    listed, ended, decode, stock = threading.Event(), threading.Event(), os.environ.decodekey, os.environ._data
+
+    def decode_after_the_end(name):
+        listed.set()
+        ended.wait(LIMIT)
+        return decode(name)
+
+    with ThreadPoolExecutor(1) as pool:
+        with patch_environment(ft_a=1):
+            monkeypatch.setattr(os.environ, "decodekey", decode_after_the_end)
+            future = pool.submit(lambda: (walk(os.environ), os.getenv("FT_A")))
+            assert listed.wait(LIMIT)
+        ended.set()
+        assert future.result(LIMIT) == (dict(os.environ) | {"FT_A": "1"}, None)
+        assert os.environ._data is stock
+
+
+def test_a_worker_that_only_listed_a_block_does_not_read_it_after_its_end():
+    listed, ended = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        with patch_environment(ft_a=1):
+            future = pool.submit(lambda: (list(os.environ), listed.set(), ended.wait(LIMIT), os.getenv("FT_A")))
+            assert listed.wait(LIMIT)
+        ended.set()
+        names, *_, value = future.result(LIMIT)
+    assert ("FT_A" in names, value) == (True, None)
+
+
+def test_a_deep_copy_can_stand_in_for_the_environment(monkeypatch):
+    with monkeypatch.context() as mocked:
+        mocked.setattr(os, "environ", copy.deepcopy(os.environ))
+        with patch_environment(ft_a=1):
+            assert os.environ["FT_A"] == "1"
+    monkeypatch.setenv("FT_B", "2")
+    assert os.environb[b"FT_B"] == b"2"
+
+
+def test_a_child_gets_what_c_code_set_inside_the_block():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result(LIMIT)
+        with patch_environment(ft_a=1):
+            ctypes.CDLL(None).setenv(b"FT_A", b"2", 1)
+            assert subprocess.check_output("echo $FT_A", shell=True, timeout=LIMIT) == b"2\n"
+
+
+def test_system_reports_its_failures_as_on_stock():
+    def statuses():
+        too_long, handler = os.system(":" + " " * 2**22), signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        try:
+            return too_long, os.system("true")
+        finally:
+            signal.signal(signal.SIGCHLD, handler)
+
+    with ThreadPoolExecutor(1) as pool, patch_environment(ft_a=1):
+        pool.submit(int).result(LIMIT)
+        assert statuses() == (127 << 8, -1)
