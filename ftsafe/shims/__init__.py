@@ -22,6 +22,7 @@ _LIBRARIES = (
     "diffusers",
     "sentence_transformers",
     "huggingface_hub",
+    "deepspeed",
     "triton",
     "tqdm",
 )

@@ -1,7 +1,5 @@
 """What the loading shims of accelerate, transformers, peft and diffusers have in common: each has its own copies."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -24,18 +22,11 @@ def clean_init_table(module: ModuleType) -> None:
     table.update({name: unproxied(function) for name, function in table.items()})
 
 
-def dtype_scope(is_left_to_upstream: Callable[[], bool]) -> AbstractContextManager[object]:
-    return nullcontext() if is_left_to_upstream() else private_default_dtype()
-
-
-def with_private_dtype(is_left_to_upstream: Callable[[], bool] = lambda: False) -> Callable[[Function], Function]:
+def with_private_dtype(stock: Function) -> Function:
     """Decorate a loader that sets the default dtype and later sets it back."""
 
-    def decorate(stock: Function) -> Function:
-        def load(*args: Any, **kwargs: Any) -> Any:
-            with dtype_scope(is_left_to_upstream):
-                return stock(*args, **kwargs)
+    def load(*args: Any, **kwargs: Any) -> Any:
+        with private_default_dtype():
+            return stock(*args, **kwargs)
 
-        return load
-
-    return decorate
+    return load

@@ -45,6 +45,11 @@ SHIMS: tuple[Shim, ...] = (
         "Accelerators in two threads silently share one gradient-accumulation state; this warns once.",
     ),
     Shim(
+        "accelerate.zero3_switch",
+        ("accelerate.utils.dataclasses", "transformers.integrations.deepspeed"),
+        "zero3_init_context_manager takes the DeepSpeed config away for a moment, so another load goes without ZeRO-3.",
+    ),
+    Shim(
         "accelerate.release_memory",
         ("accelerate.utils.memory",),
         "`release_memory` frees none of its caller's garbage while another thread is collecting.",

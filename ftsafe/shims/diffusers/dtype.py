@@ -8,4 +8,4 @@ from ftsafe.shims._loading import with_private_dtype
 
 def apply(module: ModuleType, patch: Patch) -> None:
     expect(module.ModelMixin, "from_pretrained", "set_default_dtype")
-    patch.redirect(module.ModelMixin, "from_pretrained", with_private_dtype())
+    patch.redirect(module.ModelMixin, "from_pretrained", with_private_dtype)

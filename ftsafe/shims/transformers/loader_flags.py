@@ -9,3 +9,5 @@ from ftsafe._patching.patch import Patch
 def apply(module: ModuleType, patch: Patch) -> None:
     make_request_local(patch, module, "set_quantized_state", "_is_quantized")
     make_request_local(patch, module, "set_zero3_state", "_is_ds_init_called")
+    if hasattr(module, "prevent_arange_dtype_change"):
+        make_request_local(patch, module, "prevent_arange_dtype_change", "zero_wrapper_for_fp_tensor_constructor")
