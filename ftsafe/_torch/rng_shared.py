@@ -37,6 +37,7 @@ _KEY = torch.DispatchKey.BackendSelect
 _CPU, _CUDA, _PLUG_IN = torch.DispatchKey.CPU, torch.DispatchKey.CUDA, torch.DispatchKey.PrivateUse1
 _HOST = torch.device("cpu")
 _STATE_FUNCTIONS = "get_rng_state set_rng_state manual_seed manual_seed_all seed seed_all initial_seed"
+_ANY_ACCELERATOR = getattr(torch.accelerator, "random", None)
 _libraries: list[Any] = []
 _guarded_backends: dict[Any, Patch] = {}
 
@@ -59,7 +60,7 @@ def guard_draws() -> None:
 
 def guard_every_use() -> None:
     guard_draws()
-    for backend in (torch.random, torch.cuda, cuda_like(plug_in_type())):
+    for backend in (torch.random, torch.cuda, _ANY_ACCELERATOR, cuda_like(plug_in_type())):
         if backend is not None and backend not in _guarded_backends:
             _guard_state_functions(backend)
 
@@ -113,7 +114,8 @@ def _guard_state_functions(backend: Any) -> None:
             patch = Patch()
             guard = unless_compiling(partial(_with_own_view, on_host if backend is torch.random else on_devices))
             for name in filter(partial(hasattr, backend), _STATE_FUNCTIONS.split()):
-                patch.redirect_function(innermost(backend, name), guard)
+                patch.redirect_function(function := innermost(backend, name), guard)
+                never_compiled(function)  # dynamo skips it by its file, which the redirect's code does not have
             if hasattr(backend, "CUDAGraph"):  # a replay draws, and not through the dispatcher
                 patch.redirect_function(innermost(backend.CUDAGraph, "replay"), guard)
             _guarded_backends[backend] = patch

@@ -11,6 +11,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import ftsafe
+from ftsafe._torch.shared_generators import on_devices
 from support import LIMIT, elsewhere, spawn
 
 pytestmark = pytest.mark.every_stack
@@ -139,3 +140,30 @@ def test_a_thread_still_keeps_the_stream_of_a_block_that_has_ended(shims):
     thread.join(LIMIT)
     with ftsafe.rng(4):
         assert drawn == [number()]
+
+
+def test_dynamo_does_not_look_inside_the_guarded_state_functions(recwarn):
+    def rewinding(x):
+        torch.set_rng_state(torch.get_rng_state())
+        return x + 1
+
+    with beside_an_idle_thread():
+        forked()
+        torch._dynamo.reset()
+        torch._dynamo.utils.warn_once_cache.clear()
+        assert torch.compile(rewinding, backend="eager")(torch.ones(1)).item() == 2
+    assert not [warning for warning in recwarn if "Dynamo does not know" in str(warning.message)]
+
+
+@pytest.mark.skipif(not hasattr(torch.accelerator, "random"), reason="this torch has no such module")
+def test_the_accelerators_functions_read_the_callers_view(monkeypatch):
+    generator = torch.Generator().manual_seed(1)  # plays the GPU's
+    monkeypatch.setattr(on_devices, "_find", lambda: {torch.device("cuda", 0): generator})
+    monkeypatch.setattr(torch._C, "_accelerator_getDefaultGenerator", lambda _: generator)
+    monkeypatch.setattr(on_devices.common, "values", {})
+    with beside_an_idle_thread():
+        outside = ftsafe.carry(lambda: torch.accelerator.random.initial_seed(0))
+        with torch.random.fork_rng():
+            state, _ = generator.get_state(), generator.manual_seed(2)
+            assert (elsewhere(outside), torch.accelerator.random.initial_seed(0)) == (1, 2)
+            generator.set_state(state)

@@ -82,7 +82,13 @@ SHIMS: tuple[Shim, ...] = (
     ),
     Shim(
         "torch.generator_rewinds",
-        ("torch", "torch.utils.checkpoint", "torch._prims.rng_prims", "torch._dynamo.convert_frame"),
+        (
+            "torch",
+            "torch.utils.checkpoint",
+            "torch._prims.rng_prims",
+            "torch._functorch.aot_autograd",
+            "torch._dynamo.convert_frame",
+        ),
         "fork_rng, checkpointing and compiling make other threads repeat random numbers, and spoil gradients.",
     ),
     Shim(

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ftsafe._overrides.overrides import Overrides
 from ftsafe._overrides.staged import others_may_run
 from ftsafe._patching.patch import Function, Patch, expect, innermost
 from ftsafe._sync.request import lookup
@@ -33,10 +34,28 @@ def apply(module: ModuleType, patch: Patch) -> None:
     elif module.__name__ == "torch.utils.checkpoint":
         name = names.RUN_CHECKPOINT if hasattr(module, names.RUN_CHECKPOINT) else "checkpoint"
         patch.redirect_function(innermost(module, name), _recorded)
+    elif hasattr(module, "aot_function"):
+        patch.wrap(module, "patch", _muting_only_the_compiler)
     else:
         patch.redirect(module, "trace_frame", _with_a_view)
         patch.redirect_context(sys.modules[names.DYNAMO_UTILITIES], "preserve_rng_state", _block_with_a_view)
         spare_pythons_generator(module, patch)
+
+
+def _muting_only_the_compiler(stock: Function) -> Function:
+    """AOTAutograd mocks `set_rng_state` while it traces, and another request's rewind would do nothing."""
+
+    @contextmanager
+    def muted(replacement: object) -> Iterator[object]:
+        with Overrides() as scope:
+            scope.override(torch.cuda, "set_rng_state", replacement)
+            yield replacement
+
+    def mock(*args: Any, **kwargs: Any) -> Any:
+        is_mute = len(args) == 2 and args[0] == "torch.cuda.set_rng_state" and not kwargs
+        return muted(args[1]) if is_mute else stock(*args, **kwargs)
+
+    return mock
 
 
 def _needs_a_view() -> bool:
