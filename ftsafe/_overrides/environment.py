@@ -23,11 +23,10 @@ environment = Lock("the environment", nests=True)
 
 def is_layered() -> bool:
     """Say whether `os.environ` is still Python's own, and not a test's stand-in."""
-    mapping: Any = os.environ
-    if not isinstance(mapping, os._Environ):
+    if not isinstance(mapping := os.environ, os._Environ):
         return False
     with in_front.lock:  # under which the two are given another dict. A deep copy has one of its own.
-        return mapping._data is getattr(os, "environb", mapping)._data  # type: ignore[attr-defined]
+        return vars(mapping)["_data"] is getattr(getattr(os, "environb", mapping), "_data", None)
 
 
 @contextmanager

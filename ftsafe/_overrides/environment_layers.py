@@ -6,7 +6,6 @@ dict, and sends each read and write to the caller's innermost layer that covers 
 
 import os
 import threading
-import weakref
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
@@ -47,8 +46,12 @@ class _Walk:
     """
 
     def __init__(self, layers: list[Layer]) -> None:
-        weakref.finalize(self, in_front.use())
         self.layers, self.unread = layers, list[Any]()
+        self._process, self._release = os.getpid(), in_front.use()
+
+    def __del__(self) -> None:
+        if self._process == os.getpid():  # a forked child drops other threads' values before its locks are usable
+            self._release()
 
     def value_of_ended_block(self, name: Any) -> Any:
         return next((each.values[name] for each in self.layers if not each.is_open and name in each.values), None)
