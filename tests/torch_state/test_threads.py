@@ -142,6 +142,19 @@ def test_backend_flags_reach_only_their_request():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def test_a_profile_whose_thread_has_ended_does_not_hold_up_the_next():
+    run_program("""
+        import ftsafe.auto, threading, torch
+        from torch.profiler import profile
+
+        (thread := threading.Thread(target=(abandoned := profile()).start)).start()
+        thread.join()
+        with profile() as session:
+            torch.ones(1).sin()
+        assert "aten::sin" in [event.name for event in session.events()]
+    """)
+
+
 def test_another_thread_may_step_a_profile_within_a_phase_and_stop_one_of_all_threads():
     run_program("""
         import ftsafe.auto, pytest, torch

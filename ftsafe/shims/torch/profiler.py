@@ -6,7 +6,7 @@ Half of a session belongs to the thread that began it, so any other thread that 
 import os
 from _thread import get_native_id
 from contextvars import Context
-from threading import get_ident
+from threading import get_ident, local
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, finalize
@@ -22,6 +22,18 @@ _session = Lock("the profiler")
 _releases: "WeakKeyDictionary[object, finalize[[], Any]]" = WeakKeyDictionary()
 _starters: "WeakKeyDictionary[object, tuple[int, int]]" = WeakKeyDictionary()
 """The process and the thread of each running profile. Python's ids of threads are used again too soon."""
+_this_thread = local()
+
+
+class _LifeOfThread:
+    """A thread that ends takes its profile with it, and nobody else can stop that. So its turn ends too."""
+
+    def __init__(self, release: Function) -> None:
+        self._release, self._process = release, os.getpid()
+
+    def __del__(self) -> None:
+        if self._process == os.getpid():  # a forked child drops other threads' values before its locks are usable
+            self._release()
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:
@@ -45,6 +57,8 @@ def _taking(prepare: Function) -> Function:
             return prepare(profile, *args, **kwargs)
         claim = HeldBlock(_session, EXCLUSIVE, "a profile")
         release = _releases[profile] = finalize(profile, claim.release)  # one may be dropped without being stopped
+        if profile in _starters:
+            _this_thread.life = _LifeOfThread(release)
         try:
             # Kept out of the request, or `backward()` would move to this thread, and the profile show other times.
             Context().run(claim.acquire)
