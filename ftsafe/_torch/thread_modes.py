@@ -73,6 +73,7 @@ def thread_modes(device_types: set[str]) -> list[Mode]:
         (torch.is_inference_mode_enabled, _set_inference_mode),
         (torch._C._is_fwd_grad_enabled, torch._C._set_fwd_grad_enabled),
         (torch._C._is_multithreading_enabled, torch._C._set_multithreading_enabled),
+        (torch._C._get_graph_executor_optimize, torch._C._set_graph_executor_optimize),
         (_function_modes, _set_function_modes),
         (torch._C._len_torch_dispatch_stack, _leave_dispatch_modes),
         (_saved_tensors_hooks, _leave_saved_tensors_hooks),

@@ -308,6 +308,7 @@ def modes_in_force():
         (product.dtype, product.device, product.requires_grad, lowered, torch.get_default_device()),
         (torch.get_num_threads(), torch._C._len_torch_dispatch_stack(), torch._C._is_multithreading_enabled()),
         (product.requires_grad and product.is_cpu and product.grad_fn._saved_self.tolist(), len(request.current())),
+        torch._C._get_graph_executor_optimize(),
     )
 
 
@@ -318,6 +319,7 @@ def modes_in_force():
         lambda: torch.set_autocast_enabled("cpu", True),
         lambda: torch.autocast("cpu", torch.float16, cache_enabled=False).__enter__(),
         lambda: torch.set_default_device("meta"),
+        lambda: (kept.append(block := torch.jit.optimized_execution(False)), block.__enter__()),
         lambda: torch.autograd.set_multithreading_enabled(False),
         lambda: torch.autograd.graph.saved_tensors_hooks(torch.zeros_like, torch.clone).__enter__(),
         lambda: torch.utils._python_dispatch.BaseTorchDispatchMode().__enter__(),
