@@ -1,4 +1,4 @@
-"""Plays DeepSpeed's partition_parameters, which needs a launcher and a compiler. It has the names that the shim uses."""
+"""Plays DeepSpeed's partition_parameters, which needs a launcher and a compiler. It has the shim's names."""
 
 from typing import Any
 
