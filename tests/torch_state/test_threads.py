@@ -149,9 +149,13 @@ def test_a_profile_whose_thread_has_ended_does_not_hold_up_the_next():
 
         (thread := threading.Thread(target=(abandoned := profile()).start)).start()
         thread.join()
-        with profile() as session:
-            torch.ones(1).sin()
-        assert "aten::sin" in [event.name for event in session.events()]
+        try:
+            with profile() as session:
+                torch.ones(1).sin()
+        except RuntimeError as error:  # an older torch refuses it, on stock too
+            assert torch.__version__ < "2.16" and "Kineto" in str(error)
+        else:
+            assert "aten::sin" in [event.name for event in session.events()]
     """)
 
 
