@@ -22,7 +22,7 @@ from ftsafe._patching.patch import Function
 from ftsafe._process.fork import ForkAware, patching
 from ftsafe._sync.lock import Claim, Lock
 from ftsafe._sync.modes import Mode
-from ftsafe._sync.request import lookup
+from ftsafe._sync.request import blocks
 
 Values = dict[Hashable, Any]
 """The parts of the state. One that cannot be read just now is left out."""
@@ -59,6 +59,13 @@ class View(Mode):
         return self if self.is_open or self.outer is None else self.outer.nearest_open()
 
 
+class _Viewing(Overrides):
+    """Its view is not in `values`, on which dynamo guards, since a compilation has a view only while it traces."""
+
+    state: "Staged | None" = None
+    view: View
+
+
 _ALONE = View(View())
 _everything: list["Staged"] = []
 
@@ -92,8 +99,10 @@ class Staged(ForkAware):
         raise NotImplementedError
 
     def own_view(self) -> View:
-        view: View = lookup(self, self.common)
-        return view
+        for block in blocks.get():
+            if type(block) is _Viewing and block.state is self and block.is_open:
+                return block.view
+        return self.common
 
     def is_callers_alone(self) -> bool:
         return self._changer == get_ident()
@@ -129,7 +138,7 @@ class Staged(ForkAware):
     def block(self, what: str, stock: AbstractContextManager[Any], view: View | None = None) -> Iterator[Any]:
         """Be inside `stock`, upstream's block, with a view of one's own. What it does not undo passes outwards."""
         view = view or View(self.own_view(), is_used_up=self.is_used_up)
-        with Overrides() as scope:
+        with _Viewing() as scope:
             scope.on_close(lambda: self._forget(view))
             is_beside_a_block = bool(self.views) and view.outer is self.common  # as between greenlets
             self.views[view] = None
@@ -137,7 +146,8 @@ class Staged(ForkAware):
                 self.guard()
             with self.alone(what) as outer:
                 view.first_values = view.values = outer.values = self.read()
-                self._on_stage = scope.values[self] = view
+                self._on_stage = scope.view = view
+                scope.state = self
                 result = stock.__enter__()
                 self.entered(view)
             try:
@@ -147,7 +157,7 @@ class Staged(ForkAware):
                     try:
                         stock.__exit__(None, None, None)
                     finally:
-                        scope.values.pop(self, None)
+                        scope.state = None
                         self._leave(view)
 
     def entered(self, view: View) -> None:

@@ -153,7 +153,9 @@ def test_a_load_that_fails_raises_upstreams_error_and_leaves_no_scope(folder, lo
 
 def test_a_bystander_compiles_while_another_thread_is_inside_a_loaders_scopes(shims):
     def function(x):
-        return x + torch.linspace(0, 1, 2) + torch.ones(2, dtype=torch.get_default_dtype())
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            x = x + torch.linspace(0, 1, 2)
+        return x + torch.ones(2, dtype=torch.get_default_dtype())
 
     switches = getattr(transformers.modeling_utils, "init", None)
     blocks = [ftsafe.default_dtype("bf16"), getattr(switches, "meta_device_safe_creation_ops", init_empty_weights)()]

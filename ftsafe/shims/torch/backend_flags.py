@@ -12,15 +12,16 @@ from typing import Any
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._overrides.settings import holding
+from ftsafe._overrides.staged import View
 from ftsafe._patching.block_classes import Block, redirect_block_class
 from ftsafe._patching.patch import Function, Patch, expect_parameters
 from ftsafe._patching.redirect import clone, unredirected
-from ftsafe._sync.request import block_with, lookup
 from ftsafe._torch import names
 from ftsafe._torch.backend_flags import Flags, attention_flags, library_flags
 from ftsafe._torch.eager import unless_compiling
 
 _COMPILED_BLOCK = "a compiled sdpa_kernel block"
+_compiled_blocks: dict[View, ExitStack] = {}
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
@@ -57,13 +58,13 @@ def _in_a_compiled_block(stock: Function) -> Function:
             return
         if is_first := attention_flags.own_view() is attention_flags.common:
             (block := ExitStack()).enter_context(attention_flags.block(_COMPILED_BLOCK, nullcontext()))
-            block_with(attention_flags).values[_COMPILED_BLOCK] = block  # type: ignore[union-attr]
+            _compiled_blocks[attention_flags.own_view()] = block
         stock(*args, **kwargs)
-        if (view := attention_flags.own_view()).outer is attention_flags.common and (own := lookup(_COMPILED_BLOCK)):
+        if (view := attention_flags.own_view()) in _compiled_blocks:
             now = attention_flags.call(_COMPILED_BLOCK, attention_flags.read)
             # The order of the kernels, which is a list, does not always come back as it was.
             if all(now[flag] == old for flag, old in view.first_values.items() if is_first or isinstance(old, bool)):
-                own.close()
+                _compiled_blocks.pop(view).close()
 
     return set_flags
 
