@@ -2,7 +2,9 @@
 
 import sys
 
-LIBRARIES = ("torch", "accelerate", "transformers", "peft", "diffusers", "sentence_transformers")
+CORE = ("torch", "accelerate", "transformers", "peft", "diffusers")
+"""Those whose versions are pinned in every stack, and reported."""
+LIBRARIES = (*CORE, "sentence_transformers")
 
 
 def is_from_a_library(module_name: object) -> bool:

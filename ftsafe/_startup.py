@@ -7,6 +7,8 @@ variable gets one line on stderr instead.
 import os
 import sys
 
+from ftsafe._process.interrupts import pass_on_interruption
+
 _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off")
 _activated = False
@@ -33,5 +35,6 @@ def activate() -> None:
     try:
         install()
     except ValueError as error:
+        pass_on_interruption(error)
         print(f"ftsafe: {error} Every shim is on.", file=sys.stderr)
         _registry.install(*_choose("all", ()))

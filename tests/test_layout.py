@@ -12,6 +12,11 @@ PACKAGES = "_process _patching _sync _overrides _torch _devices _code _models sh
 TOP_LEVEL = {"_errors": "_process", "_libraries": "_process", "_sizes": "_process", "_control": "diagnose"}
 """The package that each file beside them ranks with. Those that are not named are ways in, and rank highest."""
 RANK = {package: rank for rank, package in enumerate(PACKAGES.split())}
+NO_HANDLERS_TO_SWALLOW = (
+    *("ftsafe.stress", "ftsafe.cli"),  # programs of ftsafe's own
+    *("ftsafe.pool.worker", "ftsafe.pool.janitor"),  # never on the main thread
+    *("ftsafe._overrides.decorators", "ftsafe.checkpoint.ranks"),  # they hand on whatever they catch
+)
 ML_LIBRARIES = {"torch", "accelerate", "transformers", "peft", "diffusers", "triton", "numpy", "tokenizers"}
 
 
@@ -71,7 +76,7 @@ def test_no_handler_swallows_what_a_signal_handler_raises():
     }
     found = []
     for name, file in modules().items():
-        if not name.startswith(("ftsafe.stress", "ftsafe.cli")):  # those are programs, and have no others' handlers
+        if not name.startswith(NO_HANDLERS_TO_SWALLOW):
             found += [name for each in imports_of(file) if each == "contextlib.suppress"]
             for handler in (
                 node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.ExceptHandler)

@@ -17,6 +17,7 @@ from ftsafe._code.expressions import Action, Form, Path, Site
 from ftsafe._code.mutators import changes_its_argument, changes_its_receiver, is_in_place
 from ftsafe._libraries import is_from_a_library
 from ftsafe._patching.redirect import unredirected
+from ftsafe._process.interrupts import pass_on_interruption
 
 called_by_name: dict[str, tuple[str, ...]] = {}
 """By a method's name, the others that it finds through a table, which its code does not show."""
@@ -201,6 +202,7 @@ def enclosed_by(function: FunctionType) -> dict[str, object]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
             values[name] = cell.cell_contents
-        except ValueError:  # not assigned yet
+        except ValueError as error:  # not assigned yet
+            pass_on_interruption(error)
             continue
     return values

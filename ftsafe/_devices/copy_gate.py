@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ftsafe._errors import warn
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._sync import request
 from ftsafe._sync.lock import Claim, Lock
 from ftsafe._sync.modes import Access, writing
@@ -119,7 +120,8 @@ def _try_to_empty(device_type: str, empty_cache: Callable[[], object], timeout: 
     try:
         try:
             claim.acquire()
-        except TimeoutError:
+        except TimeoutError as error:
+            pass_on_interruption(error)
             return False
         if must_wait:
             _wait_for_peer_copies(device_type)

@@ -10,6 +10,7 @@ from ftsafe._devices.copy_gate import devices, gate_copies, serial_blocks, whole
 from ftsafe._overrides.decorators import decorating
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._overrides.propagation import ExplicitBlock
+from ftsafe._process.interrupts import pass_on_interruption
 
 
 @decorating
@@ -47,7 +48,8 @@ def _present_device(device: Any) -> torch.device:
     try:
         parsed = torch.device(device.replace(" ", "").lower() if isinstance(device, str) else device)
         backend = torch.get_device_module(parsed.type)
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError) as error:
+        pass_on_interruption(error)
         raise ValueError(f"device_lock() takes a device such as 'cuda:0', not {device!r}") from None
     count = backend.device_count() if backend.is_available() else 0
     if (parsed.index or 0) >= count:

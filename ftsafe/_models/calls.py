@@ -125,7 +125,7 @@ class Call(Claim):
             parts, holds = history.parts, signature.holds
             if parts is not None and parts.may_hide_a_cache:
                 parts.look_again()  # for a cache that was put into a container, whose stores would not be seen
-            if holds or signature.is_new or parts.changed or parts.derived.get(Call) != ():
+            if holds or signature.is_new or parts.changed or parts.derived.get(Call, True):
                 parts = self._choose_mode(holds)
             else:
                 self.parts = self.mode = parts
@@ -148,19 +148,22 @@ class Call(Claim):
         signature, target = self.signature, self.target
         self.parts = self.mode = parts = parts_of(self.history)
         if not watching.is_available():
-            parts = self.find_new_layers()
+            parts, self._is_blind = self.find_new_layers(), True
+            parts.complete()
             parts.look_again()
-            self._is_blind = True
-            reasons = tuple(possible_writes(target, parts, signature.entry, self.named_options(), with_rare=True))
+            reasons = possible_writes(target, parts, signature.entry, self.named_options(), with_rare=True)
         elif (reasons := (derived := parts.derived).get(Call)) is None or signature.is_new:  # type: ignore[assignment]
             watching.watch_parts(parts)
             watching.watch_callee(class_attribute(type(target), signature.entry))
-            reasons = derived[Call] = tuple(scripted_writes(parts))
+            reasons = derived[Call] = dict.fromkeys(scripted_writes(parts), True)
         self.is_unwatched = bool(signature.overhead and holds)
         self._began_alone = bool(holds or reasons)
         if self._began_alone:
-            has_all = reasons or self.is_unwatched or signature.has_written_unseen
-            self.mode, self._is_precaution = _Turn(parts, parts.everything() if has_all else holds), not has_all
+            has_all = any(reasons.values()) or self.is_unwatched or signature.has_written_unseen
+            if reasons and not has_all:  # a pipeline that shares only its models with others
+                holds = {*holds, *map(id, Tree(target).owners)}
+            self.mode = _Turn(parts, parts.everything() if has_all else holds)
+            self._is_precaution = not (has_all or reasons)
             self.advice = _advice((*reasons, *signature.why))
             self.take_notes().reasons = dict.fromkeys(reasons)
         return parts

@@ -79,6 +79,7 @@ def _locate(call: Call, target: Target, frame: FrameType, spelt: Expression) -> 
     looks = call.take_notes().looks
     if "helpers" not in looks:
         looks.add("helpers")
+        call.parts.complete()
         call.parts.look_again()
         call.has_looked = running_calls() == [call]
         if location := call.parts.locate(target):

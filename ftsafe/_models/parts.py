@@ -61,7 +61,7 @@ class Parts(Record, Access):
                         if (module := reference()) is not None and key in self.places:
                             self._add_weights(module.__dict__, self.places[key], found)
                     self._publish(found)
-                    self._walk(self._fetch(self._put_off))
+                    self._walk(self._fetch(self._put_off.values()))
                     self._size, self._is_complete = len(self.keys), True
 
     def catch_up(self) -> bool:
@@ -86,7 +86,6 @@ class Parts(Record, Access):
 
     def look_again(self) -> None:
         """Find what code outside any call has put into the helpers and containers."""
-        self.complete()
         if len(loose := list(self._loose.values())) > _SECOND_LOOK:
             start = self._next_loose = (self._next_loose + _SECOND_LOOK) % len(loose)
             loose = (loose[start:] + loose[:start])[:_SECOND_LOOK]
@@ -196,9 +195,12 @@ class Parts(Record, Access):
         return [each.value for each in found if each and sort_of(type(each.value)) in (Sort.MODULE, Sort.HELPER)]
 
     def everything(self) -> Set[int]:
-        """Return what a call holds when it may write anywhere. Classes and weights would keep out replicas too."""
+        """Return what a call holds when it may write anywhere: the modules and helpers.
+
+        Classes, tables and weights would keep out replicas too, and every other model of a class that has a table.
+        """
         self.complete()
-        return self.keys.copy().difference(self.classes.copy(), self._memory_keys)
+        return {id(self.root()), *self.modules.copy(), *(self._helpers & self.keys)}
 
 
 def _item_in(holder: Any, way: Any, key: int) -> Any:

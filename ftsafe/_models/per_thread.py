@@ -11,6 +11,7 @@ from ftsafe._models.contents import ATOMS
 from ftsafe._models.replica import Plan, is_tokenizer, replicate
 from ftsafe._models.replica_sets import replica_sets
 from ftsafe._models.tree import Tree, is_pipeline
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._torch import names
 
 Original = TypeVar("Original")
@@ -75,5 +76,6 @@ def _shape_of(original: Any) -> list[object]:
 def _place_of(tensor: Any) -> object:
     try:
         return tensor.dtype, tensor.device, tensor.shape, tensor.data_ptr()
-    except RuntimeError:  # sparse tensors and wrapper subclasses have no storage of their own
+    except RuntimeError as error:  # sparse tensors and wrapper subclasses have no storage of their own
+        pass_on_interruption(error)
         return tensor.dtype, tensor.device, tensor.shape, id(tensor)

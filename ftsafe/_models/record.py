@@ -107,9 +107,10 @@ class Record:
         self._tensors: dict[int, Place] = {}
         """The tensors and arrays that are plain attributes."""
         self._with_buffers: set[int] = set()
+        self._helpers: set[int] = set()
         self._memory_keys: set[int] = set()
         self._lengths: dict[int, int] = {}
-        self._put_off: list[Place] = []
+        self._put_off: dict[int, Place] = {}
         self._is_whole = False
         self._on_death = partial(self.changed.__setitem__, None)
 
@@ -232,8 +233,10 @@ class Record:
         if sort is Sort.FUNCTION:
             self._add_function(value)
             del found[place[2]]  # many models may hold one function
-        elif sort is Sort.HELPER and (state := own_attributes(value)):
-            found[id(state)] = place, "__dict__", id(state)
+        elif sort is Sort.HELPER:
+            self._helpers.add(id(value))
+            if state := own_attributes(value):
+                found[id(state)] = place, "__dict__", id(state)
         return (
             [*attributes_in(value), *self._items_to_walk(value, place)]
             if sort is Sort.CONTAINER
@@ -247,7 +250,7 @@ class Record:
             before, self._lengths[id(container)] = self._lengths.get(id(container), 0), length
             last = max(length - before, 0) + _LAST_ITEMS if before else None
         else:
-            self._put_off.append(place)
+            self._put_off[id(container)] = place
             last = _LAST_ITEMS  # for their classes
         if ATOMS.issuperset(map(type, items_of(container, last))):
             return []

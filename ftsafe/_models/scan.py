@@ -25,13 +25,17 @@ _Plan = list[tuple[ref[type], Store, KnownStore]]
 _scripted_stores = SideTable(set[str])
 
 
-def possible_writes(target: Any, parts: Parts, entry: str, options: Options, *, with_rare: bool) -> list[str]:
-    """Return a reason for each write that `target.entry(**options)` may make."""
+def possible_writes(target: Any, parts: Parts, entry: str, options: Options, *, with_rare: bool) -> dict[str, bool]:
+    """Return a reason for each write that `target.entry(**options)` may make, and whether it may reach a module."""
     try:
-        return sorted({*_writes(target, parts, entry, options, with_rare), *scripted_writes(parts)})
+        found = [*_stores(target, parts, entry, options, with_rare)]
+        found += (
+            (reason, True) for reason in (*_indirect_writes(target, parts, entry, options), *scripted_writes(parts))
+        )
+        return dict(sorted(found))
     except Exception as error:  # a condition reads the program's own objects
         pass_on_interruption(error)
-        return [f"its arguments or attributes could not be judged ({type(error).__name__})"]
+        return {f"its arguments or attributes could not be judged ({type(error).__name__})": True}
 
 
 def scripted_writes(parts: Parts) -> list[str]:
@@ -50,23 +54,30 @@ def reason_for(kind: type, attribute: str, function: str) -> str:
     return f"{kind.__name__} stores {attribute} in {name}()"
 
 
-def _writes(target: Any, parts: Parts, entry: str, options: Options, with_rare: bool) -> Iterator[str]:
+def _stores(target: Any, parts: Parts, entry: str, options: Options, with_rare: bool) -> Iterator[tuple[str, bool]]:
     if (found := parts.derived.get(key := (_plan, entry))) is None:
         plan = _plan(ref(type(target)), entry, frozenset(parts.own_classes))
         owners: dict[ref[type], list[ref[Module]]] = {kind: [] for kind, _, _ in plan}
         for module in _modules(parts):
             owners.get(ref(type(module)), []).append(ref(module))
-        found = parts.derived[key] = plan, owners, [ref(each) for each in _modules(parts) if "forward" in vars(each)]
-    plan, owners, hooked = found
+        found = parts.derived[key] = plan, owners
+    plan, owners = found
     for weak_kind, store, known in plan:
         if (kind := weak_kind()) and parts.harmless.isdisjoint(store.path) and (with_rare or not known.is_rare):
             candidates = [each() for each in owners[weak_kind]] if issubclass(kind, Module) else [target]
             if any(known.happens(each, options) and known.matters(each, options) for each in candidates):
-                yield reason_for(kind, ".".join(store.path), store.function)
+                is_pipelines_own = facts.has_base(kind, facts.pipelines) and len(store.path) == 1
+                is_apart = is_pipelines_own or facts.has_base(kind, facts.pipeline_helpers)
+                yield reason_for(kind, ".".join(store.path), store.function), not is_apart
+
+
+def _indirect_writes(target: Any, parts: Parts, entry: str, options: Options) -> Iterator[str]:
     for writes in facts.indirect_writes:
         yield from writes(target, entry, options)
-    for module in hooked:
-        for hook in (hook for find in facts.hook_finders for hook in find(module())):
+    if (hooked := parts.derived.get(_indirect_writes)) is None:
+        hooked = parts.derived[_indirect_writes] = [ref(each) for each in _modules(parts) if "forward" in vars(each)]
+    for module in (each for reference in hooked if (each := reference()) is not None):
+        for hook in (hook for find in facts.hook_finders for hook in find(module)):
             if any(writes(hook) for writes in facts.hook_writes):
                 yield f"{type(hook).__name__} moves weights or keeps state around each forward"
 

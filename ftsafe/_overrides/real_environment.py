@@ -15,6 +15,7 @@ from typing import Any
 from ftsafe._overrides.environment_layers import Layer, all_variables, layer_over, own_layers, seen_through_layers
 from ftsafe._patching.patch import Function, Patch
 from ftsafe._process.fork import patching
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._sync.request import WhileInUse
 
 _ENVIRONMENT_ARGUMENT = 5  # of `fork_exec`
@@ -175,6 +176,7 @@ def _in_a_shell(stock: Function) -> Function:
         try:
             child = os.posix_spawn("/bin/sh", ["sh", "-c", command], _own_variables())
         except OSError as error:
+            pass_on_interruption(error)
             if error.errno is None:  # from a signal's handler
                 raise
             return _NO_SHELL

@@ -6,11 +6,12 @@ always left in the reverse of the order they were entered: one that ends early i
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import copy_context
 from typing import Any
 
 from ftsafe._overrides.propagation import HeldBlock
+from ftsafe._process.interrupts import suppress
 from ftsafe._sync import request
 from ftsafe._sync.lock import Claim, Lock
 from ftsafe._sync.modes import Values

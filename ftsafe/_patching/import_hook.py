@@ -10,6 +10,8 @@ import sys
 from _thread import _local
 from importlib import _bootstrap
 
+from ftsafe._process.interrupts import suppress
+
 TYPE_CHECKING = False  # see ftsafe.auto
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Sequence
@@ -87,7 +89,6 @@ def exists(name: str) -> bool:
     """Say whether `name` could be imported, without importing it or its parents."""
     if sys.modules.get(name) is not None:
         return True
-    from contextlib import suppress
     from importlib.machinery import PathFinder
     from importlib.util import find_spec
 

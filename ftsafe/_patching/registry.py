@@ -14,6 +14,7 @@ from ftsafe._errors import NotNeeded, ShimError, warn_and_go_on
 from ftsafe._patching.import_hook import ImportDeadlock, ImportHook, exists, finished_module, import_lock
 from ftsafe._patching.patch import Patch
 from ftsafe._process.fork import LeafLock
+from ftsafe._process.interrupts import pass_on_interruption
 
 TYPE_CHECKING = False  # see ftsafe.auto
 if TYPE_CHECKING:
@@ -163,6 +164,7 @@ class Registry:
             self._load_apply(shim)(module, patch)
         except BaseException as error:
             patch.undo()
+            pass_on_interruption(error)
             if not isinstance(error, Exception):
                 raise
             reason = str(error) if isinstance(error, NotNeeded | ShimError) else f"{type(error).__name__}: {error}"

@@ -13,6 +13,8 @@ from bisect import bisect_left
 from types import CodeType
 from typing import Any
 
+from ftsafe._process.interrupts import pass_on_interruption
+
 # Compiled alone, a function differs from itself compiled in its module in how it calls `imported.name()`.
 _IGNORED_STEPS = {"PUSH_NULL", "EXTENDED_ARG", "NOP", "NOT_TAKEN"}
 _CO_NESTED = inspect.CO_NESTED | getattr(inspect, "CO_METHOD", 0)
@@ -29,6 +31,7 @@ def verified_tree(code: CodeType) -> ast.FunctionDef:
         is_indented = lines[0][0].isspace()  # dedenting would change its multi-line strings
         tree: Any = ast.parse("if True:\n" * is_indented + "".join(lines)).body[0]
     except (OSError, SyntaxError, IndexError, ValueError) as error:
+        pass_on_interruption(error)
         raise SourceUnusable(f"its source cannot be read ({error})") from None
     ast.increment_lineno(tree, first_line - 1 - is_indented)
     tree = tree.body[0] if is_indented else tree

@@ -18,6 +18,7 @@ from weakref import WeakSet, ref
 from ftsafe._patching.patch import Function, Patch
 from ftsafe._patching.redirect import clone, forwarding_code
 from ftsafe._process.fork import patching
+from ftsafe._process.interrupts import pass_on_interruption
 
 Choice = Callable[[type, str, FunctionType], Function | None]
 """Given a method's class, name and function, returns what to call in its place, or None to leave it alone."""
@@ -181,7 +182,8 @@ def _link_of(function: Any) -> _Link | None:
         return None
     try:
         link = (function.__closure__ or ())[variables.index(_LINK)].cell_contents
-    except ValueError:  # a pickler fills in cells last
+    except ValueError as error:  # a pickler fills in cells last
+        pass_on_interruption(error)
         return None
     return link if isinstance(link, _Link) else None
 

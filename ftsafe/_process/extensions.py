@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import sys
 
+from ftsafe._process.interrupts import pass_on_interruption
+
 TYPE_CHECKING = False  # see ftsafe.auto
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
@@ -24,7 +26,8 @@ def create_without_the_gil(spec: ModuleSpec) -> ModuleType | None:
     try:
         library = ctypes.PyDLL(spec.origin, getattr(sys, "getdlopenflags", int)())
         initialise = ctypes.PYFUNCTYPE(pointer)((f"PyInit_{short_name}", library))
-    except (OSError, AttributeError):
+    except (OSError, AttributeError) as error:
+        pass_on_interruption(error)
         return None
     known = set(sys.modules)
     module: ModuleType = ctypes.cast(address := initialise(), any_object).value

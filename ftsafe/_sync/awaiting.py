@@ -3,10 +3,10 @@
 import asyncio
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from ftsafe._process.interrupts import suppress
 from ftsafe._sync import request, stalls
 from ftsafe._sync.claims import Claim, Wait
 from ftsafe._sync.generators import follow_generator

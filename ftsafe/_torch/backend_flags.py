@@ -7,7 +7,6 @@ torch cannot unregister while other threads dispatch.
 
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ import torch
 
 from ftsafe._overrides.staged import Staged, Values
 from ftsafe._patching.patch import Function, Patch
+from ftsafe._process.interrupts import pass_on_interruption, suppress
 from ftsafe._sync.object_locks import locked
 from ftsafe._torch.eager import never_compiled, unless_compiling
 from ftsafe._torch.random_ops import has_kernel
@@ -67,10 +67,10 @@ class Flags(Staged):
     def read(self) -> Values:
         values: Values = {}
         for flag, (get, _) in self._flags.items():
-            try:  # noqa: SIM105 (`suppress` would double the cost of a block)
+            try:  # `suppress` would double the cost of a block
                 values[flag] = get()
-            except RuntimeError:  # the program has mixed torch's two interfaces to TF32
-                pass
+            except RuntimeError as error:  # the program has mixed torch's two interfaces to TF32
+                pass_on_interruption(error)
         return values
 
     def write(self, values: Values) -> None:

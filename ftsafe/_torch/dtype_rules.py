@@ -17,6 +17,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ftsafe._process.interrupts import pass_on_interruption
+
 Function = Callable[..., Any]
 
 # For each: the position and the keywords of the arguments that decide its dtype.
@@ -157,7 +159,8 @@ def _is_raw_memory(value: Any) -> bool:
     """Say whether `asarray` reads `value` as the default dtype. Newer versions go by the buffer's own format."""
     try:
         memoryview(value).release()
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
+        pass_on_interruption(error)
         return False
     return not hasattr(value, "dtype") and bool(torch.asarray(bytearray(8), device="cpu").is_floating_point())
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._sync.request import lookup
 from ftsafe._torch.eager import never_compiled
 from ftsafe._torch.rng_devices import DEVICE_GENERATORS
@@ -109,7 +110,8 @@ class GraphTrees:
         """Return None on a thread that cannot have managers."""
         try:
             managers = self._trees.get_obj(self._trees.local, _MANAGERS)
-        except (AssertionError, RuntimeError):
+        except (AssertionError, RuntimeError) as error:
+            pass_on_interruption(error)
             return None
         # Beside the managers, which torch looks up by device, it goes where they go and is reset when they are.
         caller: _Caller = managers.get(_Caller) or managers.setdefault(_Caller, _Caller())

@@ -14,6 +14,7 @@ import torch
 from ftsafe._overrides.decorators import decorating
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._patching.patch import out_of_sight
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._sync.request import WhileInUse, lookup
 from ftsafe._torch.host_random import private_once_seeded
 from ftsafe._torch.rng_devices import DeviceGenerators
@@ -48,7 +49,8 @@ def rng(seed: int) -> Iterator[Any]:
 def _whole_number(seed: Any) -> int:
     try:
         number = int(seed) if isinstance(seed, str) else operator.index(seed)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
+        pass_on_interruption(error)
         raise TypeError(f"rng() takes a whole number as its seed, not {seed!r}") from None
     if not -(2**63) <= number < 2**64:
         raise ValueError(f"a seed must fit in 64 bits, and {number} does not")

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._torch import names
 
 _SCRIPTED = getattr(getattr(torch, "jit", None), "ScriptModule", ())
@@ -27,7 +28,8 @@ def attributes_stored_by(module: Any) -> set[str]:
     """Return the attributes that a scripted module's `forward` may assign, or change in place."""
     try:
         graph = module.inlined_graph
-    except (AttributeError, RuntimeError):  # a container, with no forward
+    except (AttributeError, RuntimeError) as error:  # a container, with no forward
+        pass_on_interruption(error)
         return set()
     found = set()
     for node in _nodes_in(graph):

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._sync.request import lookup
 
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
@@ -90,7 +91,8 @@ def memory_of(tensor: Any) -> tuple[int, int, int] | None:
             width, steps = tensor.element_size(), zip(tensor.shape, tensor.stride(), strict=True)
             length = 1 + sum((size - 1) * stride for size, stride in steps)
             return start - tensor.storage_offset() * width, start, start + length * width
-        except RuntimeError:  # it has no storage of its own
+        except RuntimeError as error:  # it has no storage of its own
+            pass_on_interruption(error)
             return None
 
 

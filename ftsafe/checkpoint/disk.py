@@ -4,8 +4,9 @@ import ctypes
 import errno
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
+
+from ftsafe._process.interrupts import pass_on_interruption, suppress
 
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 _SYNC_FILE_RANGE_WRITE = 2
@@ -49,6 +50,7 @@ def flush_folder(folder: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
+        pass_on_interruption(error)
         if error.errno not in (*_UNSUPPORTED, errno.EBADF):
             raise
     finally:

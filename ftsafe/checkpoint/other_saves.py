@@ -19,11 +19,12 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from ftsafe._overrides.overrides import Overrides
+from ftsafe._process.interrupts import pass_on_interruption, suppress
 from ftsafe._sync import request
 
 _PREFIX = ".ftsafe-staging-"
@@ -53,6 +54,7 @@ class _Owner(NamedTuple):
         try:
             os.kill(int(self.pid), 0)
         except (OSError, ValueError) as error:
+            pass_on_interruption(error)
             return isinstance(error, ProcessLookupError)
         return False
 
@@ -126,7 +128,8 @@ def _stagings_in(folder: Path) -> list[Path]:
 def _is_flagged(staging: Path) -> bool:
     try:
         return _FLAG in os.listdir(staging)  # not `exists`, whose "no" NFS may answer from its cache
-    except OSError:
+    except OSError as error:
+        pass_on_interruption(error)
         return False
 
 
@@ -139,7 +142,8 @@ def _is_abandoned(other: Path, mine: Path) -> bool:
 def _last_write(staging: Path) -> float:
     try:
         return max(path.stat().st_mtime for path in (staging, *staging.iterdir()))
-    except OSError:  # it is changing under us
+    except OSError as error:  # it is changing under us
+        pass_on_interruption(error)
         return time.time()
 
 
@@ -152,7 +156,8 @@ def _whereabouts() -> tuple[str, str]:
     """Name the running kernel, which containers share, and the namespace in which this process has its id."""
     try:
         names = Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")
-    except OSError:
+    except OSError as error:
+        pass_on_interruption(error)
         names = socket.gethostname(), ""
     kernel, pid_namespace = (hashlib.sha256(name.encode()).hexdigest()[:10] for name in names)
     return kernel, pid_namespace

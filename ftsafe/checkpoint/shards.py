@@ -9,6 +9,7 @@ from pathlib import Path
 from threading import Thread
 from typing import Any, NamedTuple, Self
 
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe.checkpoint.aliases import identity_of
 from ftsafe.checkpoint.file_format import chunks_in_file, chunks_of, write_file
 
@@ -111,7 +112,8 @@ class ShardWriter:
         thread = Thread(target=_write, args=arguments, name="ftsafe-save")
         try:
             thread.start()
-        except RuntimeError:  # there are no more threads to be had, as at exit on some Pythons
+        except RuntimeError as error:  # there are no more threads to be had, as at exit on some Pythons
+            pass_on_interruption(error)
             _write(*arguments)
         else:
             self._threads.append(thread)
@@ -129,5 +131,6 @@ def _write(write: Future[None], path: Path, tensors: dict[str, Any], fsync: bool
             write_file(path, tensors, fsync)
         except BaseException as error:
             write.set_exception(error)
+            pass_on_interruption(error)
         else:
             write.set_result(None)

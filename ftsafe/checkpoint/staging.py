@@ -24,6 +24,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe.checkpoint import disk
 from ftsafe.checkpoint.other_saves import serial_of, switching_alone
 from ftsafe.checkpoint.shards import Shard
@@ -153,7 +154,8 @@ class _Switch:
         copy = shard._replace(file=f"{shard.file}.copy")
         try:
             os.link(self._staging / shard.file, self._staging / copy.file)
-        except OSError:  # a file system without hard links
+        except OSError as error:  # a file system without hard links
+            pass_on_interruption(error)
             self._flushed(shutil.copyfile(self._staging / shard.file, self._staging / copy.file))
         return copy
 

@@ -5,6 +5,7 @@ from importlib import import_module
 import ftsafe
 from ftsafe._patching.import_hook import exists
 from ftsafe._patching.status import ShimStatus
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe.shims import SHIMS
 
 
@@ -17,6 +18,7 @@ def status_after_imports() -> dict[str, ShimStatus]:
                 try:
                     import_module(module_name)
                 except Exception as error:
+                    pass_on_interruption(error)
                     import_errors[shim.name] = f"{module_name} does not import: {type(error).__name__}: {error}"
     return {
         name: status._replace(reason=import_errors.get(name, status.reason)) if status.state == "waiting" else status

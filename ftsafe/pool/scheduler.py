@@ -20,6 +20,7 @@ from threading import Condition
 from typing import Any, TypeVar, cast
 
 from ftsafe._process.fork import ForkAware
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe.pool.devices import Device, DeviceStats, Lane, PoolTask, WorkerRecord
 from ftsafe.pool.task import NAP, refuse_own_worker, this_thread
 
@@ -38,10 +39,10 @@ def _locked(method: Method) -> Method:
             scheduler._mutex.acquire()
             return method(scheduler, *args)
         finally:
-            try:  # noqa: SIM105 (entering `suppress` could itself be interrupted)
+            try:  # entering `suppress` could itself be interrupted
                 scheduler._mutex.release()
-            except RuntimeError:  # interrupted while it did not have the mutex
-                pass
+            except RuntimeError as error:  # interrupted while it did not have the mutex
+                pass_on_interruption(error)
 
     return cast(Method, locked)
 

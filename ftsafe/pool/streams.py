@@ -12,11 +12,11 @@ that is submitted from a capturing stream runs at once, outside the graph. Callb
 import dataclasses
 from collections import deque
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 
+from ftsafe._process.interrupts import suppress
 from ftsafe._torch.cuda import cuda_like, plug_in_type
 
 

@@ -13,8 +13,9 @@ from types import ModuleType
 from typing import NoReturn
 
 import ftsafe
+from ftsafe._libraries import CORE
 from ftsafe.stress.runner.discovery import Scenario
-from ftsafe.stress.runner.results import LIBRARIES, Options, Outcome
+from ftsafe.stress.runner.results import Options, Outcome
 from ftsafe.stress.trial import Skipped, Trial
 
 OUTCOME, CRASH, HANG, OUTPUT = "outcome.json", "crash.txt", "hang.txt", "output.txt"
@@ -115,7 +116,7 @@ def _missing_library(error: BaseException, scenario: Scenario) -> str:
         return ""
     library = error.name.partition(".")[0]
     if not scenario.is_built_in:
-        return f"{library} is not installed" if error.name in LIBRARIES else ""
+        return f"{library} is not installed" if error.name in CORE else ""
     if library == "ftsafe":
         return ""
     return f"{library} is not installed" if library == error.name else f"this version has no {error.name}"

@@ -11,7 +11,6 @@ VERDICTS: tuple[Verdict, ...] = ("fixed", "not reproduced", "skipped", "still ra
 FAILING = VERDICTS[3:]
 Fix = Literal["automatic", "opt-in", "simulated"]
 FIXES: tuple[Fix, ...] = ("automatic", "opt-in", "simulated")
-LIBRARIES = ("torch", "accelerate", "transformers", "peft", "diffusers")
 
 
 @dataclass(frozen=True)

@@ -20,11 +20,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
+from ftsafe._libraries import CORE
 from ftsafe.stress.runner import child
 from ftsafe.stress.runner.discovery import Scenario
-from ftsafe.stress.runner.results import LIBRARIES, Options, Outcome
+from ftsafe.stress.runner.results import Options, Outcome
 
-_SAFE_TO_PRELOAD = (*LIBRARIES, "numpy", "safetensors", "tokenizers", "tqdm", "huggingface_hub")
+_SAFE_TO_PRELOAD = (*CORE, "numpy", "safetensors", "tokenizers", "tqdm", "huggingface_hub")
 _BEHIND_TINY_MODELS = {
     "tiny_llama": ("transformers", "LlamaForCausalLM"),
     "unseeded_llama": ("transformers", "LlamaForCausalLM"),
@@ -47,7 +48,7 @@ def serve() -> None:
     child.take_side(shimmed)
     can_fork = sys.platform == "linux"  # elsewhere, system libraries do not survive a fork without an exec
     forked = [scenario for scenario in scenarios if can_fork and not scenario.is_fresh]
-    if any(module.partition(".")[0] in LIBRARIES for module, _ in _imports(forked)) and _has_gpu():
+    if any(module.partition(".")[0] in CORE for module, _ in _imports(forked)) and _has_gpu():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         forked = [scenario for scenario in forked if not _may_want_gpu(scenario, options)]
     for module, name in _imports(forked):

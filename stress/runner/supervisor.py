@@ -16,8 +16,9 @@ from queue import SimpleQueue
 from threading import Thread
 
 import ftsafe
+from ftsafe._libraries import CORE
 from ftsafe.stress.runner.discovery import BadScenario, Scenario
-from ftsafe.stress.runner.results import LIBRARIES, Options, Outcome, Result, Run
+from ftsafe.stress.runner.results import Options, Outcome, Result, Run
 
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 
@@ -38,7 +39,7 @@ def run(scenarios: list[Scenario], options: Options, on_result: Callable[[Result
 
 def versions() -> dict[str, str]:
     found = {"ftsafe": ftsafe.__version__, "Python": platform.python_version() + "t" * FREE_THREADED}
-    for library in LIBRARIES:
+    for library in CORE:
         with suppress(metadata.PackageNotFoundError):
             found[library] = metadata.version(library)
     return found

@@ -64,6 +64,21 @@ def test_stateful_models_that_share_only_a_config_run_together(parked):
         assert elsewhere(other, long)
 
 
+def test_a_store_that_cannot_be_told_keeps_out_no_other_model_of_the_class(parked, queued):
+    def first_of(output):
+        return output
+
+    def steer(layer, args, output):
+        first_of(output)[:, -1] += 1
+
+    model, other = tiny_llama(), tiny_llama()
+    model.model.norm.register_forward_hook(steer)
+    with parked(model.lm_head, lambda: model(IDS)):
+        assert elsewhere(other, IDS)
+        waiting = queued(lambda: model.model(IDS))
+    assert waiting.result(LIMIT)
+
+
 def test_an_exception_frees_the_model():
     model = rope_llama("dynamic")
     with pytest.raises(IndexError):

@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from multiprocessing import get_context
 from pathlib import Path
 
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe.diagnose.accepting import is_accepted_in_source
 from ftsafe.diagnose.audit.ledger import Explanation, explanation_of, has_records
 from ftsafe.diagnose.audit.patterns import Kind, Match, matches_in
@@ -76,7 +77,8 @@ def locate(target: str) -> list[Path]:
         library, *parts = spelling.split(".")
         try:
             spec = find_spec(library) if library.isidentifier() else None
-        except (ImportError, ValueError):
+        except (ImportError, ValueError) as error:
+            pass_on_interruption(error)
             spec = None
         folders = list(spec.submodule_search_locations or ()) if spec else []
         for part in parts:
@@ -134,10 +136,12 @@ def _read(path: Path) -> list[Match] | str:
         mentions_environment = any(word in source for word in (b"environ", b"putenv", b"unsetenv"))
         return matches_in(tree, mentions_environment, is_application=not has_records(_import_path(path)))
     except OSError as error:
+        pass_on_interruption(error)
         return f"cannot be read: {error.strerror}"
     except SyntaxError as error:
         return f"does not parse: {error.msg}" + (f" (line {error.lineno})" if error.lineno else "")
     except ValueError as error:
+        pass_on_interruption(error)
         return f"does not parse: {error}"
     except (RecursionError, MemoryError):
         return "does not parse: it is nested too deeply"

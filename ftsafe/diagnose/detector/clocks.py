@@ -6,10 +6,11 @@ is changed only by its own thread, and others see copies. Assumed atomic: one st
 
 from _thread import _local
 from collections import deque
-from contextlib import suppress
 from contextvars import ContextVar
 from itertools import count
 from typing import NamedTuple
+
+from ftsafe._process.interrupts import suppress
 
 Clock = dict[int, int]
 """For each slot, the last time in it that is known to have come before."""

@@ -9,6 +9,7 @@ from types import CodeType, FrameType
 from typing import TypeVar
 
 from ftsafe._patching.side_table import SideTable
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._process.monitoring import DISABLE, Monitor, frame_of, restart
 from ftsafe.diagnose.detector.origins import Origin, module_of, origin_of
 
@@ -99,6 +100,7 @@ def _on_start(code: CodeType, offset: int) -> object:
             handler(frame)
         return None if plan.starts else DISABLE
     except Exception as error:
+        pass_on_interruption(error)
         return _failed(error)
 
 
@@ -114,6 +116,7 @@ def _on_return(code: CodeType, offset: int, result: object) -> object:
         for handler in plans[code].returns:
             handler(frame, result)
     except Exception as error:
+        pass_on_interruption(error)
         _failed(error)
     return None
 
@@ -124,6 +127,7 @@ def _on_call(code: CodeType, offset: int, function: object, first: object) -> ob
         answers = [handler(frame, function, first) for handler in plans[code].calls]
         return DISABLE if all(answer is False for answer in answers) else None
     except Exception as error:
+        pass_on_interruption(error)
         return _failed(error)
 
 
@@ -132,6 +136,7 @@ def _on_instruction(code: CodeType, offset: int) -> object:
         handler = plans[code].sites.get(offset)
         return DISABLE if handler is None or handler(frame_of(code)) is False else None
     except Exception as error:
+        pass_on_interruption(error)
         return _failed(error)
 
 

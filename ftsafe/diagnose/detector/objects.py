@@ -7,7 +7,6 @@ own classes may take a lock inside a call, so there each attribute is read where
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, Literal
@@ -16,6 +15,7 @@ from weakref import ref
 from ftsafe._code.resolver import UNKNOWN, attribute_of, own_attributes, value_of
 from ftsafe._patching.patch import Patch, names_in
 from ftsafe._patching.side_table import SideTable
+from ftsafe._process.interrupts import suppress
 from ftsafe._sync.object_locks import objects as object_lock
 from ftsafe._torch import watched
 from ftsafe.diagnose.detector import history, remedies

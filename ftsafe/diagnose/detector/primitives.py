@@ -11,7 +11,6 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from operator import getitem
 from types import FrameType, FunctionType
 from typing import Any
@@ -20,6 +19,7 @@ from weakref import WeakValueDictionary
 from ftsafe._libraries import LIBRARIES
 from ftsafe._patching.patch import Function, Patch
 from ftsafe._patching.side_table import SideTable
+from ftsafe._process.interrupts import suppress
 from ftsafe.diagnose.detector.clocks import Channel
 from ftsafe.diagnose.detector.events import at_return, at_start
 from ftsafe.diagnose.detector.origins import module_of, origin_of

@@ -12,6 +12,7 @@ from typing import Any
 
 from ftsafe._code.resolver import UNKNOWN, attribute_of, own_attributes, value_of
 from ftsafe._libraries import LIBRARIES
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._torch import watched
 from ftsafe.diagnose.detector import history, remedies
 from ftsafe.diagnose.detector.events import Handler, Plan, add_start, at_start, planner
@@ -96,12 +97,15 @@ def _making_a_tensor(with_dtype: set[int], frame: FrameType, function: Any, firs
 
 
 def _calling_a_setter(frame: FrameType, function: Any, value: object) -> bool:
+    if type(function) is FunctionType:  # a setter that the shims guard
+        function = getattr(function, "__wrapped__", function)
     if type(function) is BuiltinFunctionType and (setter := watched.SETTERS.get(function.__name__)):
         label, getter = setter
         remedy = remedies.DEFAULT_DTYPE if label == watched.DEFAULT_DTYPE else remedies.SETTING
         try:
             old = watched.setting(getter)
-        except (AttributeError, RuntimeError):  # an older torch; the two TF32 interfaces mixed
+        except (AttributeError, RuntimeError) as error:  # an older torch; the two TF32 interfaces mixed
+            pass_on_interruption(error)
             old = UNKNOWN
         _write(frame, SETTINGS, label, Change("setting", label, "", remedy), value, old, _SETTER_DEPTH)
     return True
@@ -147,7 +151,8 @@ def _storing_a_setting(frame: FrameType, owner: object, name: str, new: object) 
     if all(label != known for known, _ in watched.SETTERS.values()):  # those are seen as their setter is called
         try:
             old = getattr(owner, name)
-        except (AttributeError, RuntimeError):
+        except (AttributeError, RuntimeError) as error:
+            pass_on_interruption(error)
             old = UNKNOWN
         change = Change("setting", label, "", remedies.SETTING)
         _write(frame, SETTINGS, label, change, new, old, _SETTER_DEPTH)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe.diagnose.accepting import is_accepted_in_source
 
 if TYPE_CHECKING:
@@ -89,6 +90,7 @@ def check_writable(path: str) -> None:
     try:
         open(os.path.expanduser(path), "a").close()
     except OSError as error:
+        pass_on_interruption(error)
         raise ValueError(f"cannot write {path}: {error.strerror}") from None
 
 

@@ -7,11 +7,12 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 
 from ftsafe._patching.import_hook import ImportHook
 from ftsafe._patching.patch import Patch
+from ftsafe._process.interrupts import pass_on_interruption, suppress
 from ftsafe.diagnose.detector import (
     clocks,
     events,
@@ -55,6 +56,7 @@ def watching(on_race: Callable[[Race], object], on_problem: Callable[[str], obje
         try:
             followers[name](module, patch)
         except Exception as error:
+            pass_on_interruption(error)
             tell_problem(error)
 
     with ExitStack() as undo:
@@ -95,6 +97,7 @@ def report_to(path: str) -> None:
     try:
         _for_ever.enter_context(watching(lambda race: tell(race=race), lambda problem: tell(problem=problem)))
     except RuntimeError as error:
+        pass_on_interruption(error)
         tell(problem=str(error))
     else:
         tell(started=True)

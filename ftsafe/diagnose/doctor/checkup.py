@@ -5,16 +5,18 @@ import platform
 import sys
 import sysconfig
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
 import ftsafe
+from ftsafe._libraries import CORE
+from ftsafe._process.interrupts import suppress
 from ftsafe.diagnose.doctor.limits import TORCH_LIMITS, Note, known_crashes
 from ftsafe.diagnose.doctor.probes import Probe
 
-LIBRARIES = ("torch", "accelerate", "transformers", "peft", "diffusers", "tokenizers", "safetensors", "triton")
+LIBRARIES = (*CORE, "tokenizers", "safetensors", "triton")
 
 
 @dataclass

@@ -13,7 +13,9 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from ftsafe._libraries import CORE
 from ftsafe._patching.import_hook import exists
+from ftsafe._process.interrupts import pass_on_interruption
 
 TIME_LIMIT = 180
 _SMALL_EXTENSIONS = (
@@ -89,7 +91,8 @@ def _import_watching_the_gil(name: str, report: Report) -> bool:
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
             import_module(name)
-        except Exception:  # the other probe reports libraries that do not import
+        except Exception as error:  # the other probe reports libraries that do not import
+            pass_on_interruption(error)
             return False
     if _gil_is_on():
         named = re.search(r"enabled to load module '([^']+)'", " ".join(str(each.message) for each in caught))
@@ -102,12 +105,13 @@ def _survey_shims(report: Report) -> None:
     from ftsafe.diagnose.shim_status import status_after_imports
 
     ftsafe.install()
-    for name in ("torch", "accelerate", "transformers", "peft", "diffusers"):
+    for name in CORE:
         if exists(name):
             report({"importing": name})
             try:
                 import_module(name)
             except Exception as error:
+                pass_on_interruption(error)
                 report({"broken": name, "error": " ".join(f"{type(error).__name__}: {error}".split())})
     report({"importing": "the shims' targets"})
     report({"shims": [status._asdict() for status in status_after_imports().values()], "gil_enabled": _gil_is_on()})

@@ -4,11 +4,12 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from time import monotonic
 from types import FrameType
 
 from ftsafe._errors import warn_and_go_on
+from ftsafe._process.interrupts import suppress
 from ftsafe._sync.stacks import describe, places, stack_of
 from ftsafe._sync.waits import awaited_by, graph
 from ftsafe.diagnose.live.stats import living_locks, thread_name

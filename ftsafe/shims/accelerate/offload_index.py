@@ -7,12 +7,13 @@ which then replaces the index in one step, so a reader needs no lock.
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
 from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe._process.interrupts import suppress
 from ftsafe._sync.lock import EXCLUSIVE, Lock
 
 _INDEX = "index.json"

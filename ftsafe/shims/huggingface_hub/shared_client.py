@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakValueDictionary, finalize
 
 from ftsafe._patching.patch import Function, Patch, expect, expect_parameters
+from ftsafe._process.interrupts import pass_on_interruption
 
 _CLIENT = "_GLOBAL_CLIENT"
 
@@ -52,4 +53,5 @@ def _close(client: Any, logger: Any) -> None:
     try:
         client.close()
     except Exception as error:  # upstream never lets one out
+        pass_on_interruption(error)
         logger.warning("The hub's client could not be closed: %s", error)

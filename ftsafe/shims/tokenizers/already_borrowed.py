@@ -12,6 +12,7 @@ from typing import Any
 
 from ftsafe._errors import NotNeeded
 from ftsafe._patching.patch import Function, Patch
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._sync.lock import EXCLUSIVE, SHARED, Lock
 from ftsafe._sync.modes import Mode
 from ftsafe.shims._extension_classes import wrap_member
@@ -45,6 +46,7 @@ def _holding(mode: Mode, what: str, member: Function) -> Function:
                 try:
                     return member(backend, *args, **kwargs)
                 except RuntimeError as error:
+                    pass_on_interruption(error)
                     deadline = deadline or time.monotonic() + _PATIENCE
                     # Beside another holder, this is a callback that changes its own tokenizer.
                     is_alone = mode is EXCLUSIVE and len(lock.holders) == 1
@@ -58,6 +60,7 @@ def _holding(mode: Mode, what: str, member: Function) -> Function:
         try:
             return member(*args, **kwargs)
         except RuntimeError as error:
+            pass_on_interruption(error)
             if str(error) not in _BORROWED:
                 raise
         return holding(*args, **kwargs)

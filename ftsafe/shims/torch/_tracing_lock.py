@@ -16,14 +16,14 @@ from typing import Any
 
 from torch.nn import Module
 
-from ftsafe._models.blocks import alone_in
-from ftsafe._models.exclusive import alone_in_any
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._overrides.propagation import InheritedBlock
 from ftsafe._patching.patch import Function, Patch
 from ftsafe._process.fork import ForkAware, renewed
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._sync import request
 from ftsafe._sync.lock import EXCLUSIVE, Claim, Lock
+from ftsafe.shims._sharing import alone_in, alone_in_any
 
 tracing = Lock("the tracer")
 _IS_TRACING = "is tracing"
@@ -101,7 +101,8 @@ class _CompileLock(ForkAware):
             claim.never_stalls = claim.is_inherited = True
             try:
                 claim.__enter__()
-            except TimeoutError:
+            except TimeoutError as error:
+                pass_on_interruption(error)
                 return False
         is_taken = False
         try:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ftsafe._errors import NotNeeded
 from ftsafe._patching.patch import Function, Patch, expect
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._torch import names
 
 
@@ -24,6 +25,7 @@ def apply(torch: ModuleType, patch: Patch) -> None:
         try:
             ctypes.CDLL(library)
         except OSError as error:  # torch will report it if the program does use linalg
+            pass_on_interruption(error)
             patch.fall_short(f"the linalg library did not load: {error}")
 
     def then_load(initialise: Function) -> Function:

@@ -8,6 +8,7 @@ from types import ModuleType
 
 from ftsafe._devices.copy_gate import empty_cache_safely
 from ftsafe._patching.patch import Function, Patch
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._torch import names
 from ftsafe._torch.copies import built_accelerators
 
@@ -32,6 +33,7 @@ def apply(torch: ModuleType, patch: Patch) -> None:
             try:
                 gate_plug_in(torch.device(device_type).type)
             except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+                pass_on_interruption(error)
                 patch.fall_short(f"{device_type} is not gated: {error}")
 
         return register_device_module

@@ -11,6 +11,7 @@ import _thread
 import sys
 from importlib import _bootstrap
 
+from ftsafe._libraries import CORE
 from ftsafe._patching.patch import Function, Patch, expect, out_of_sight
 
 TYPE_CHECKING = False  # see ftsafe.auto
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-_LIBRARIES = ("torch", "accelerate", "transformers", "peft", "diffusers")
 _turns: Any = None
 """The module with the lock. It loads with the first of the libraries, to keep `import ftsafe.auto` light."""
 
@@ -34,7 +34,7 @@ def _in_turns(stock: Function) -> Function:
     @out_of_sight
     def _find_and_load(name: str, *args: Any, **kwargs: Any) -> Any:
         global _turns
-        if name in sys.modules or name.partition(".")[0] not in _LIBRARIES:
+        if name in sys.modules or name.partition(".")[0] not in CORE:
             return stock(name, *args, **kwargs)
         if _turns is None:
             from ftsafe.shims.torch import _import_lock as _turns

@@ -7,11 +7,11 @@ named in `exclusive`, since until then nothing intercepts them.
 from types import ModuleType
 from typing import Any
 
-from ftsafe._models.blocks import alone_in
 from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._patching.patch import Function, Patch, expect
 from ftsafe._torch import names
 from ftsafe._torch.eager import unless_compiling
+from ftsafe.shims._sharing import alone_in
 
 
 def apply(torch: ModuleType, patch: Patch) -> None:

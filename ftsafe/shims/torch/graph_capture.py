@@ -16,6 +16,7 @@ from typing import Any
 from ftsafe._errors import ShimError
 from ftsafe._patching.patch import Function, Patch, expect, innermost
 from ftsafe._patching.redirect import Redirect
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._sync.request import WhileInUse
 from ftsafe._torch import captures, rng_shared
 from ftsafe._torch.cuda import REGISTER_PLUG_IN, RUN_BACKWARD, capture_takes_generator, cuda_like, plug_in_type
@@ -138,7 +139,8 @@ class _Captures:
         try:
             with self._backend.device(device):
                 return int(self._backend.current_device())
-        except (RuntimeError, TypeError, ValueError):
+        except (RuntimeError, TypeError, ValueError) as error:
+            pass_on_interruption(error)
             return None
 
     @contextmanager
