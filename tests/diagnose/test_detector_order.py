@@ -20,7 +20,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ftsafe
-from ftsafe.diagnose.detector import clocks
+from ftsafe.diagnose.detector import clocks, history
 from support import LIMIT, spawn, unordered, wait_until
 
 pytestmark = pytest.mark.every_stack
@@ -308,3 +308,20 @@ def test_the_clocks_agree_with_following_every_edge(steps):
         target |= source
     for actor, known in zip(actors, before, strict=True):
         assert {number for number, moment in enumerate(moments) if actor.knows(*moment)} == known
+
+
+def test_two_first_writes_at_the_same_instant_are_a_race(races, monkeypatch):
+    arrived, note_store = [], history._note_store
+
+    def meet(*arguments):  # by now each has looked for an earlier write
+        arrived.append(None)
+        wait_until(lambda: len(arrived) >= 2)
+        note_store(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(history, "_note_store", meet)
+        for job in [spawn(lambda mode=mode: os.environ.update(FTSAFE_TEST_MODE=mode)) for mode in "ab"]:
+            job.result(LIMIT)
+    del os.environ["FTSAFE_TEST_MODE"]
+    (race,) = races
+    assert "FTSAFE_TEST_MODE" in race["message"]

@@ -45,7 +45,7 @@ def test_torchrun_ranks(tmp_path):
     (tmp_path / "ranks.py").write_text(
         printed("training", "def rollout") + "import os; os.mkdir(f'done {os.getpid()}')"
     )
-    _, _, *arguments = printed("training", "torchrun --").split()
+    _, *arguments = printed("training", "torchrun --").split()
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         address = ["--master-addr=127.0.0.1", f"--master-port={placeholder.getsockname()[1]}"]
     variables = {"GLOO_SOCKET_IFNAME": "lo", "PYTHON_GIL": "0" if FREE_THREADED else None}

@@ -71,6 +71,8 @@ class _Version(NamedTuple):
     value: object
     change: Change
     write: Access
+    replaced_by: "dict[str, _Version]"
+    """The first write to come after it."""
 
 
 class Record:
@@ -80,6 +82,7 @@ class Record:
         self.confined_to: object = None
         self.reads: dict[str, dict[int, Access]] = {}
         self.versions: dict[str, _Version] = {}
+        self.first_versions: dict[str, _Version] = {}
         self.stored: dict[str, dict[int, tuple[object, int]]] = {}
         """What each slot last stored, and since when. Apart from the versions, as two may store one value at once."""
 
@@ -170,7 +173,11 @@ def write(frame: FrameType, owner: object, name: str, change: Change, new: Any =
         return None
     _note_store(actor, record, name, value := object() if value is UNKNOWN else value)
     access = _access(actor, frame, is_write=True)
-    record.versions[name] = _Version(value, change, access)
+    # Two writes that come at once find the same last one, so the second is compared with the first instead.
+    first = (last.replaced_by if last else record.first_versions).setdefault(name, _Version(value, change, access, {}))
+    if first.write is not access and first.value != value:
+        last = first
+    record.versions[name] = _Version(value, change, access, {})
     state.stamp = object()
     for kind in (name, ANY)[: 1 + change.reaches_calls] if change.meets_reads else ():
         for earlier in record.reads.get(kind, {}).copy().values():
@@ -221,7 +228,7 @@ def _access(actor: Actor, frame: FrameType, *, is_write: bool) -> Access:
 def _touched(owner: object, actor: Actor) -> Record:
     record = state.records[owner]
     if record.birth is not None and not record.is_published and not actor.knows(*record.birth):
-        record.versions, record.is_published = {}, True
+        record.versions, record.first_versions, record.is_published = {}, {}, True
     return record
 
 
