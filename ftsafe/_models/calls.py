@@ -7,7 +7,7 @@ another thread counts as a part of it.
 
 from collections.abc import Callable, Collection, Sequence, Set
 from functools import partial
-from time import monotonic
+from time import monotonic, thread_time
 from types import FrameType
 from typing import Any
 
@@ -42,7 +42,7 @@ _UNSEEN = (
     "wrong. Later calls take turns. Make one call before other threads start."
 )
 _MOST_TRIES, _FEW_WRITES = 3, 8
-_FIRST_BUDGET, _LEAST_OVERHEAD = 0.02, 0.001
+_FIRST_BUDGET, _LEAST_OVERHEAD, _MOST_THREADS_PER_CORE = 0.02, 0.001, 4
 """In seconds spent in barriers: when a call first considers going unwatched, and when the next one starts so."""
 
 ENTRIES = ("call_locked", "generate_locked")
@@ -85,6 +85,7 @@ class Call(Claim):
     budget = _FIRST_BUDGET
     _began_alone = _is_blind = _is_precaution = False
     _versions: tuple[object, backstop.Versions] | None = None
+    _cpu_began: float | None = None
 
     def __init__(self, target: Any, entry: str, arguments: Any, options: dict[str, Any], outer: "Call | None") -> None:
         self.target, self.arguments, self.options, self.inside, self.overhead = target, arguments, options, _NOBODY, 0.0
@@ -143,6 +144,8 @@ class Call(Claim):
             watching.switch_on()
         if (signature.is_new or signature.has_written_unseen) and _has_third_party_code(parts):
             self._versions = history.last_write, backstop.versions_in(parts)
+        if signature.is_new:
+            self._cpu_began = thread_time()
 
     def _choose_mode(self, holds: Set[int]) -> Parts:
         signature, target = self.signature, self.target
@@ -237,7 +240,10 @@ class Call(Claim):
         """A call that may be waiting for other threads keeps its barriers: a turn that it can do without could hang."""
         if self.signature.waits_for_threads:
             return False
-        return 2 * self.overhead > monotonic() - models.holders.get(self, 0)
+        seconds = monotonic() - models.holders.get(self, 0)
+        if self._cpu_began is not None:  # on a busy machine, much of that was spent in line for a core
+            seconds = min(seconds, max(thread_time() - self._cpu_began, seconds / _MOST_THREADS_PER_CORE))
+        return 2 * self.overhead > seconds
 
     def why_hot(self) -> str:
         return f"{self.what} runs a loop whose stores would cost more to watch than the call takes"

@@ -25,7 +25,7 @@ from ftsafe.stress.scenarios._sharing import (
     tiny_qwen_vl,
     word_tokenizer,
 )
-from support import LIMIT, NO_STALLS, elsewhere
+from support import LIMIT, NO_STALLS, elsewhere, run_python
 
 pytestmark = [pytest.mark.every_stack, pytest.mark.usefixtures("gated"), NO_STALLS]
 IDS = token_ids(0)
@@ -179,6 +179,27 @@ def test_a_copy_of_an_offloaded_module_is_gated_and_hooks_come_off(parked, queue
     assert torch.equal(first.result(), second.result(LIMIT))
     remove_hook_from_module(model, recurse=True)
     assert model.forward.__func__ is nn.Sequential.forward
+
+
+OFFLOADED_EARLIER = """
+import accelerate, ftsafe, torch
+from ftsafe._models.calls import models
+
+def offloaded():
+    return accelerate.cpu_offload(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()), torch.device("cpu"))
+
+ftsafe.share(torch.nn.ReLU())(torch.ones(2))
+offloaded()(torch.ones(2))
+ftsafe.install()
+model = offloaded()
+model[1].register_forward_pre_hook(lambda *_: print([call.mode.is_read for call in models.holders]))
+model(torch.ones(2))
+"""
+
+
+def test_offload_hooks_that_first_ran_outside_any_call_still_take_a_turn():
+    done = run_python("-c", OFFLOADED_EARLIER)
+    assert done.stdout.strip() == "[False]", done.stderr
 
 
 def test_a_call_waits_for_weights_that_were_loaded_by_hand(queued):

@@ -53,6 +53,7 @@ def _gate_forwards(module: ModuleType, patch: Patch) -> None:
                 return hooked_forward(hooked, *args, **kwargs)
             return call_locked(hooked, "forward", hooked_forward, args, kwargs)
 
+        vars(gated)["__wrapped__"] = hooked_forward  # which has it watched, even if it first ran outside any call
         return gated
 
     def with_gate(add_hook: Function) -> Function:
