@@ -141,9 +141,11 @@ def _look_at(holder: Claim, period: float) -> _Idleness:
     clocks = {thread: cpu_seconds(thread) for thread in threads}
     # A thread that polls is caught awake now and then. One that is kept from a core is always in line for it.
     idleness.runnable = idleness.runnable + 1 if any(map(is_runnable, threads)) else 0
+    # On a busy machine a poller is often in line too, so it takes more to clear one that has stalled before.
+    is_starved = idleness.runnable >= (_LOOKS_PER_STALL - 2 if idleness.was_reported else 3)
     used = sum(seconds - before.get(thread, 0) for thread, seconds in clocks.items())
     is_first = elapsed > 3 * period + 1
-    if is_first or clocks.keys() != before.keys() or used > busy_share() * elapsed or idleness.runnable >= 3:
+    if is_first or clocks.keys() != before.keys() or used > busy_share() * elapsed or is_starved:
         idleness.since, idleness.stack = now, []
     elif now - idleness.since >= period * _LOOKS_PER_STALL / 2:
         # Taken before the report is due, since a holder that polls may be awake just then.
