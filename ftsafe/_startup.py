@@ -7,8 +7,6 @@ variable gets one line on stderr instead.
 import os
 import sys
 
-from ftsafe._process.interrupts import pass_on_interruption
-
 _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off")
 _activated = False
@@ -31,6 +29,7 @@ def activate() -> None:
         return
 
     from ftsafe._control import _choose, _registry, install
+    from ftsafe._process.interrupts import pass_on_interruption
 
     try:
         install()
