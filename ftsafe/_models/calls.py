@@ -42,8 +42,10 @@ _UNSEEN = (
     "wrong. Later calls take turns. Make one call before other threads start."
 )
 _MOST_TRIES, _FEW_WRITES = 3, 8
-_FIRST_BUDGET, _LEAST_OVERHEAD, _MOST_THREADS_PER_CORE = 0.02, 0.001, 4
+_FIRST_BUDGET, _LEAST_OVERHEAD = 0.02, 0.001
 """In seconds spent in barriers: when a call first considers going unwatched, and when the next one starts so."""
+_MOST_THREADS_PER_CORE = 4
+"""How busy a machine may be for a hot loop to be told. Beyond that, a call that uses little CPU counts as asleep."""
 
 ENTRIES = ("call_locked", "generate_locked")
 """The functions whose frames mark the start of a call."""
