@@ -5,6 +5,7 @@ is given `self` is followed. A method that one class calls on a child is followe
 it. torch's own code is left out: what its layers store, such as BatchNorm's statistics, is meant to outlive a call.
 """
 
+import builtins
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from weakref import ref
 
 from ftsafe._code.bytecode import read
-from ftsafe._code.expressions import Action, Form, Path, Site
+from ftsafe._code.expressions import Action, Expression, Form, Path, Site
 from ftsafe._code.mutators import changes_its_argument, changes_its_receiver, is_in_place
 from ftsafe._libraries import is_from_a_library
 from ftsafe._patching.redirect import unredirected
@@ -40,6 +41,12 @@ class Uses:
     """Names looked up through `super()`."""
     passed_to: set[tuple[str, int, Path]] = field(default_factory=set)
     """Functions, by name, that are given the argument or a part of it, with its position."""
+    calls: set[tuple[Path, bool]] = field(default_factory=set)
+    """What is called, and whether that is under a lock."""
+    locks: set[str] = field(default_factory=set)
+    """The names of the blocks that may be locks: those that are kept somewhere, and not made on the spot."""
+    is_passed_on: bool = False
+    """The argument itself is given to something other than a built-in function."""
 
 
 @lru_cache(maxsize=8192)
@@ -58,17 +65,24 @@ def _collect(code: CodeType, roots: dict[str, Path], found: Uses) -> None:
         found.stores.add(("*",))
     for site in listing.sites:
         target = site.target
+        locks = {name_of_block(each) for each in site.locks if each.form is not Form.CALL or each.operands[0].paths}
+        found.locks |= locks
+        if site.action is Action.CALL:
+            found.calls.update((path, bool(locks)) for path in from_roots(target.paths))
+            if target.form is not Form.GLOBAL or not hasattr(builtins, target.name):
+                given = (*site.arguments, *site.keywords.values())
+                found.is_passed_on |= any(() in from_roots(each.paths) for each in given if each.form is Form.LOCAL)
         if site.action is Action.LOAD and target.form is Form.ATTRIBUTE:
             if (owner := target.operands[0]).form is Form.CALL and owner.operands[0].last_name == "super":
                 found.inherited.add(target.name)
             else:
                 found.loads.update(from_roots(target.paths))
         elif site.action is Action.CALL and target.form in (Form.GLOBAL, Form.LOCAL):
-            for position, given in enumerate(site.arguments):
+            for position, value in enumerate(site.arguments):
                 if target.name == "getattr" and position == 0 and len(site.arguments) > 1:
-                    found.loads.update((*path, site.arguments[1].text or "*") for path in from_roots(given.paths))
+                    found.loads.update((*path, site.arguments[1].text or "*") for path in from_roots(value.paths))
                 elif target.name not in ("setattr", "delattr", "super"):
-                    found.passed_to.update((target.name, position, path) for path in from_roots(given.paths))
+                    found.passed_to.update((target.name, position, path) for path in from_roots(value.paths))
         for paths, name, is_in_memory in changes_at(site):
             stores = [(*path, *name) or ("*",) for path in from_roots(paths)]
             found.stores.update(stores)
@@ -78,6 +92,10 @@ def _collect(code: CodeType, roots: dict[str, Path], found: Uses) -> None:
         names = inner.co_freevars if isinstance(inner, CodeType) else ()
         if shared := {name: enclosed[name] for name in names if name in enclosed}:
             _collect(inner, shared, found)
+
+
+def name_of_block(block: Expression) -> str:
+    return (block.operands[0] if block.form is Form.CALL else block).last_name
 
 
 def changes_at(site: Site) -> Iterator[tuple[frozenset[Path], Path, bool]]:
@@ -120,6 +138,10 @@ class Store(NamedTuple):
 class Reach(NamedTuple):
     stores: frozenset[Store]
     loads: frozenset[Path]
+    calls: frozenset[tuple[Path, bool]]
+    locks: frozenset[str]
+    is_passed_on: bool
+    codes: frozenset[CodeType]
 
 
 def stores_by_class(root: type, entry: str, classes: frozenset[type]) -> dict[type, set[Store]]:
@@ -152,7 +174,9 @@ def _reach(weak_kind: ref[type], method: str) -> Reach:
     stores: set[Store] = set()
     loads: set[Path] = set()
     pending: list[tuple[FunctionType, int, Path]] = [(function, 0, ()) for function in definitions(kind, method)[:1]]
-    seen = set()
+    calls: set[tuple[Path, bool]] = set()
+    locks: set[str] = set()
+    seen, codes, is_passed_on = set(), set(), False
     while pending:
         function, position, prefix = item = pending.pop()
         if item in seen or len(prefix) > _DEEPEST:
@@ -169,7 +193,11 @@ def _reach(weak_kind: ref[type], method: str) -> Reach:
             whole = prefix if prefix and path == ("*",) else (*prefix, *path)
             stores.add(Store(code.co_qualname, whole, path in found.in_place, home))
         loads.update((*prefix, *path) for path in found.loads)
+        calls.update(((*prefix, *path), is_locked) for path, is_locked in found.calls)
+        locks |= found.locks
+        codes.add(code)
         if not prefix:
+            is_passed_on |= found.is_passed_on
             for name in {path[0] for path in found.loads}.union(called_by_name.get(code.co_name, ())):
                 pending += [(own, 0, ()) for own in definitions(kind, name)[:1]]
             pending += [(inherited, 0, ()) for name in found.inherited for inherited in definitions(kind, name)]
@@ -178,7 +206,9 @@ def _reach(weak_kind: ref[type], method: str) -> Reach:
             # The libraries' helpers are given configs and layers all the time, and change only their own copies.
             if isinstance(helper, FunctionType) and not (path and is_from_a_library(home)):
                 pending.append((helper, at, (*prefix, *path)))
-    return Reach(frozenset(stores), frozenset(loads))
+    return Reach(
+        frozenset(stores), frozenset(loads), frozenset(calls), frozenset(locks), is_passed_on, frozenset(codes)
+    )
 
 
 def definitions(kind: type, name: str) -> list[FunctionType]:

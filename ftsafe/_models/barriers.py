@@ -15,7 +15,7 @@ from ftsafe._code.resolver import UNKNOWN, Target, targets, value_of
 from ftsafe._models import mutexes, watching
 from ftsafe._models.budget import QUICK_SECONDS, charge, charge_for, watched_call
 from ftsafe._models.call_sites import on_call
-from ftsafe._models.calls import ENTRIES, Call, depends_on_barriers, running_calls
+from ftsafe._models.calls import Call, depends_on_barriers, frames_of_the_call, running_calls
 from ftsafe._models.contents import ATOMS, Sort, can_be_a_part, sort_of
 from ftsafe._models.exemptions import end_addition, is_adding
 from ftsafe._models.history import histories
@@ -86,13 +86,11 @@ def _before_compiled_code(call: Call, frame: FrameType) -> None:
     """No store can be seen in there, so the code of the module that it belongs to decides."""
     call.signature.is_compiled = True
     target, entry = call.parts.root(), call.signature.entry
-    inner: FrameType | None = frame
-    while inner is not None and inner.f_code.co_name not in ENTRIES:
+    for inner in frames_of_the_call(frame):
         if "self" in inner.f_code.co_varnames[:1] and id(module := inner.f_locals.get("self")) in call.parts.modules:
             name = inner.f_code.co_name
             target, entry = module, name if not hasattr(Module, name) and hasattr(type(module), name) else "forward"
             break
-        inner = inner.f_back
     if (key := (id(target), entry)) not in (looks := call.take_notes().looks):
         looks.add(key)
         parts = parts_of(histories[target])

@@ -2,9 +2,8 @@
 
 import sys
 from time import perf_counter
-from types import FrameType
 
-from ftsafe._models.calls import ENTRIES, Call, models
+from ftsafe._models.calls import Call, frames_of_the_call, models
 from ftsafe._models.mutexes import WAITS
 from ftsafe._models.watching import codes
 from ftsafe._sync.modes import writing
@@ -40,7 +39,7 @@ def _go_unwatched(call: Call) -> None:
     """If barriers have made up most of the call so far, take all of the object instead, unless that would wait."""
     call.budget = 2 * call.overhead
     call.signature.waits_for_threads |= _may_wait_later()
-    if call.is_mostly_overhead():
+    if call.is_mostly_overhead() and not call.may_be_endless:
         wanted = writing(everything := call.parts.everything())
         if not any(other is not call and other.mode.conflicts(wanted) for other in list(models.holders)):
             call.write(call.why_hot(), everything, is_known=True)
@@ -49,10 +48,8 @@ def _go_unwatched(call: Call) -> None:
 
 def _may_wait_later() -> bool:
     """Say whether one of the running call's functions names a way to wait for another thread."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name not in ENTRIES:
+    for frame in frames_of_the_call(sys._getframe()):
         known = codes.get(id(frame.f_code))
         if known and known.is_watched and not known.is_librarys and not _WAITS.isdisjoint(frame.f_code.co_names):
             return True
-        frame = frame.f_back
     return False

@@ -5,7 +5,7 @@ to its object's parts from the start, and gets exclusive access to one just befo
 another thread counts as a part of it.
 """
 
-from collections.abc import Callable, Collection, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from functools import partial
 from time import monotonic, thread_time
 from types import FrameType
@@ -47,8 +47,10 @@ _FIRST_BUDGET, _LEAST_OVERHEAD = 0.02, 0.001
 _MOST_THREADS_PER_CORE = 4
 """How busy a machine may be for a hot loop to be told. Beyond that, a call that uses little CPU counts as asleep."""
 
-ENTRIES = ("call_locked", "generate_locked")
+_ENTRIES = ("call_locked", "generate_locked", "_call_any_module")
 """The functions whose frames mark the start of a call."""
+running_methods: dict[FrameType, Any] = {}
+"""The frames of modules' own methods. Each marks the start of a call too, if its record has a `claim`."""
 models = Lock("the model")
 NOTHING = Access()
 _NOBODY: Any = frozenset()
@@ -65,16 +67,28 @@ class _Turn(Access):
         self.parts.complete()
 
 
-class Call(Claim):
+class ModelClaim(Claim):
+    """A claim for the length of one call of `target`. Call `end` after `begin`, even if that raises."""
+
+    is_inherited = True
+    target: Any
+    may_be_endless = False
+    """It is a method that is not known to end. Its layers' calls get claims of their own, so there are gaps between."""
+
+    def begin(self) -> None:
+        raise NotImplementedError
+
+    def end(self, *, has_returned: bool) -> None:
+        raise NotImplementedError
+
+
+class Call(ModelClaim):
     """One call of a shared object, from `begin` to `end`. A call that an outer one covers gets none of its own."""
 
     __slots__ = ("arguments", "history", "inside", "mutexes", "options", "overhead", "parts", "signature", "target")
 
-    is_inherited = True
     mode: Access
     parts: Parts
-    inside: Collection[int]
-    """The ids of the objects whose calls this one covers."""
     own_values: dict[int, dict[str, Any]] | None = None
     """For shims that give each call its own value of an attribute."""
     is_unwatched = False
@@ -122,7 +136,6 @@ class Call(Claim):
 
     @never_compiled
     def begin(self) -> None:
-        """Call `end` afterwards, even if this raises."""
         history, signature, tries = self.history, self.signature, _MOST_TRIES
         while True:
             parts, holds = history.parts, signature.holds
@@ -140,7 +153,7 @@ class Call(Claim):
                 break
             self.release()
             self._began_alone = self._is_precaution = self.is_unwatched = False
-        if not self._is_blind:  # or an inner call's options may make it write unseen
+        if not (self._is_blind or self.may_be_endless):  # blind, an inner call's options may make it write unseen
             self.inside = parts.covered
         if watching.switched_off and not self.is_unwatched:
             watching.switch_on()
@@ -336,6 +349,17 @@ def _has_third_party_code(parts: Parts) -> bool:
 def running_calls() -> list[Call]:
     """Return the calls that the running code is inside, outermost first."""
     return [block for block in blocks.get() if type(block) is Call and block.is_open][::-1]
+
+
+def frames_of_the_call(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield `frame` and its callers, up to where the innermost call began."""
+    while frame is not None and frame.f_code.co_name not in _ENTRIES:
+        yield frame
+        frame = None if getattr(running_methods.get(frame), "claim", None) else frame.f_back
+
+
+def has_an_endless_call() -> bool:
+    return any(getattr(holder, "may_be_endless", False) for holder in list(models.holders))
 
 
 def depends_on_barriers() -> bool:

@@ -8,11 +8,12 @@ from typing import Any
 
 from torch.nn import Module
 
+from ftsafe._models import facts
 from ftsafe._models.blocks import Exclusive, SameVersion, alone_in, versions_of
 from ftsafe._models.calls import models
 from ftsafe._models.history import histories
 from ftsafe._models.in_flight import drain
-from ftsafe._models.interceptors import Interceptor, add_interceptors, remove_interceptors
+from ftsafe._models.interceptors import Interceptor, add_interceptors, covers_every_module, remove_interceptors
 from ftsafe._models.replica_sets import ReplicaSet, replica_sets_overlapping
 from ftsafe._models.tree import Tree, is_pipeline, top_modules
 from ftsafe._overrides.decorators import Decorating
@@ -21,17 +22,18 @@ from ftsafe._sync import request
 from ftsafe._sync.awaiting import Awaited, current_task
 from ftsafe._sync.lock import Claim
 from ftsafe._sync.modes import Access, writing
+from ftsafe._sync.object_locks import claims_that_hold
 
 Steps = Callable[[tuple[Any, ...], ExitStack], Iterator[Claim]]
 """Yields the claims of a block, each once the last has been granted. The stack is left before they are released."""
 
 
 def exclusive(model: Any, /, *others: Any, timeout: float = 600) -> Decorating[None]:
-    """Keep other requests' calls out of a module, pipeline or shared object, and its replicas, until the block ends.
+    """Keep other requests' calls out of a model and its replicas, until the block ends.
 
-    Calls in flight end first. Blocks nest, and the owner may call the model, as may work wrapped in `ftsafe.carry`
-    inside the block. `async with` waits without blocking the loop. Raises TimeoutError if others keep the model for
-    `timeout` seconds.
+    It takes modules, pipelines, tokenizers, processors, configs, schedulers and shared objects. Calls in flight end
+    first. Blocks nest, and the owner may call the model, as may work wrapped in `ftsafe.carry` inside the block.
+    `async with` waits without blocking the loop. Raises TimeoutError if others keep the model for `timeout` seconds.
     """
     return _block("exclusive", _exclusive, (model, *others), timeout)
 
@@ -57,7 +59,8 @@ def alone_in_any(*targets: Any, what: str) -> Iterator[None]:
 
 def _block(name: str, steps: Steps, targets: tuple[Any, ...], timeout: float) -> Decorating[None]:
     for each in targets:
-        check_model(each, name)
+        if claims_that_hold(each) is None and not facts.has_base(type(each), facts.configs | facts.pipeline_helpers):
+            check_model(each, name)
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout >= 0:
         raise ValueError(f"timeout is a number of seconds, not {timeout!r}")
 
@@ -102,6 +105,8 @@ def _exclusive(originals: tuple[Any, ...], at_the_end: ExitStack) -> Iterator[Cl
     replica_sets = replica_sets_overlapping(*originals)  # nobody can make a replica while the original is held
     if replicas := [replica for replica_set in replica_sets for replica in replica_set.replicas()]:
         yield from _alone_in(replicas)
+    for each in originals:  # after the models, as a pipeline's call takes them
+        yield from claims_that_hold(each) or ()
     _mark_changed(replica_sets)  # from here on, get() waits for the end of the block
     at_the_end.callback(lambda: _mark_changed(replica_sets + replica_sets_overlapping(*originals)))
 
@@ -127,11 +132,15 @@ def _mark_changed(replica_sets: list[ReplicaSet]) -> None:
 
 
 def _intercept(targets: Sequence[Any]) -> list[Interceptor]:
+    if covers_every_module():
+        return []
     return [each for target in targets for module in top_modules(target) for each in add_interceptors(module)]
 
 
 def check_model(model: Any, caller: str) -> None:
     history = histories.get(model)
+    if caller != "takes_turns" and facts.has_base(type(model), facts.not_parts):
+        raise TypeError(f"{caller}() cannot keep calls out of this {type(model).__name__}, since no shim protects it.")
     if not (isinstance(model, Module) or is_pipeline(model) or (history and history.is_shared)):
         raise TypeError(
             f"{caller}() takes a torch module or a pipeline, not {type(model).__name__}. "

@@ -7,7 +7,7 @@ is used for two things errs toward a turn.
 
 from _thread import get_ident
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -15,14 +15,14 @@ from typing import Any
 from torch.nn import Module
 
 from ftsafe._code.bytecode import read
-from ftsafe._code.expressions import Action, Expression, Form, Site
-from ftsafe._code.reach import changes_at, enclosed_by
+from ftsafe._code.expressions import Action, Form, Site
+from ftsafe._code.reach import changes_at, enclosed_by, name_of_block
 from ftsafe._code.resolver import UNKNOWN, own_attributes, value_of
 from ftsafe._libraries import home_of_class, is_from_a_library, is_third_party
 from ftsafe._models import mutexes, watching
-from ftsafe._models.calls import ENTRIES, Call, running_calls
+from ftsafe._models.calls import Call, frames_of_the_call, running_calls
 from ftsafe._models.contents import Sort, is_data, items_of, key_of, sort_of
-from ftsafe._models.parts import Path
+from ftsafe._models.parts import Parts, Path
 from ftsafe._models.record import TABLES
 from ftsafe._patching.redirect import unredirected
 from ftsafe._patching.side_table import SideTable
@@ -52,18 +52,13 @@ def begin_addition(call: Call, frame: FrameType, load: Site, steps: Path) -> boo
     store, (owner, name) = load.update, steps[-1]
     if store is None or store.next_offset < 0 or not _is_a_number(value_of(load.target, frame), owner, name):
         return False
-    named = next((step for step in reversed(steps) if step[1]), None)
-    if (
-        named is None
-        or (not name and id(owner) in call.parts.aliased)
-        or not _is_unread(*named, _uses(call, frame, frozenset()))
-    ):
+    if not is_never_read(call, frame, steps):
         return False
     notes, thread, key = call.take_notes(), get_ident(), (id(owner), name)
     is_held = mutexes.held(call.mutexes) or any(
         each[:2] == (thread, key) for other in running_calls() if other.notes for each in other.notes.additions
     )
-    claim = None if is_held else Claim(objects, writing({key}), f"an addition to {named[1]}")
+    claim = None if is_held else Claim(objects, writing({key}), f"an addition to {name or 'a count'}")
     notes.additions.append((thread, key, store, claim))
     if claim is not None:
         stack = request.blocks.get()
@@ -179,13 +174,8 @@ def _uses(call: Call, frame: FrameType, locks: frozenset[str]) -> _Uses:
     ]
     key = _uses, id(frame.f_code), locks, entries, *(id(each.__code__) for each in given)
     if (found := derived.get(key)) is None:
-        classes = [kind for reference in call.parts.own_classes.copy() if (kind := reference())]
-        search = _Search(locks, {base.__qualname__ for kind in classes for base in kind.__mro__})
-        for kind in classes:
-            search.add_class(kind)
-        for name in (*entries, "forward"):
-            search.add_name(name)
-        for function in (*given, *(reference() for reference in list(call.parts.functions.values()))):
+        search = _search_of(call.parts, entries, locks)
+        for function in given:
             search.add_value(function)
         search.pending += _callers(frame, locks)
         found = derived[key] = search.run()
@@ -193,25 +183,45 @@ def _uses(call: Call, frame: FrameType, locks: frozenset[str]) -> _Uses:
     return uses
 
 
+def _search_of(parts: Parts, entries: Iterable[str], locks: frozenset[str]) -> "_Search":
+    classes = [kind for reference in parts.own_classes.copy() if (kind := reference())]
+    search = _Search(locks, {base.__qualname__ for kind in classes for base in kind.__mro__})
+    for kind in classes:
+        search.add_class(kind)
+    for name in (*entries, "forward"):
+        search.add_name(name)
+    for reference in list(parts.functions.values()):
+        search.add_value(reference())
+    return search
+
+
+def names_read(parts: Parts, entries: Iterable[str], locks: frozenset[str]) -> set[str]:
+    """Return the attributes that third-party code reads in calls of `entries`, outside `locks`. "*" may be any."""
+    return _search_of(parts, entries, locks).run().read
+
+
+def is_never_read(call: Call, frame: FrameType, steps: Path) -> bool:
+    """Say whether no call reads what `steps` lead to, other than to add to it."""
+    named = next((step for step in reversed(steps) if step[1]), None)
+    is_aliased = not steps[-1][1] and id(steps[-1][0]) in call.parts.aliased
+    return named is not None and not is_aliased and _is_unread(*named, _uses(call, frame, frozenset()))
+
+
 def _callables_in(value: Any) -> list[FunctionType]:
     items = value[:8] if issubclass(type(value), list) else [value]
     return [each for item in items if callable(item) for each in watching.functions_behind(item)]
 
 
-def _callers(frame: FrameType | None, locks: frozenset[str]) -> list[tuple[CodeType, dict[str, Any], dict[str, Any]]]:
+def _callers(innermost: FrameType, locks: frozenset[str]) -> list[tuple[CodeType, dict[str, Any], dict[str, Any]]]:
     """Return the running functions of the call, but for those that were called under the lock."""
     found: list[tuple[CodeType, dict[str, Any], dict[str, Any]]] = []
-    while frame is not None and (code := frame.f_code).co_name not in ENTRIES:
+    for frame in frames_of_the_call(innermost):
+        code = frame.f_code
         if is_third_party(home := frame.f_globals.get("__name__")) and not str(home).startswith(watching.OWN):
-            if any(_name_of(each) in locks for each in read(code).locks_at(frame.f_lasti)):
+            if any(name_of_block(each) in locks for each in read(code).locks_at(frame.f_lasti)):
                 found.clear()
             found.append((code, frame.f_globals, {}))
-        frame = frame.f_back
     return found
-
-
-def _name_of(block: Expression) -> str:
-    return (block.operands[0] if block.form is Form.CALL else block).last_name
 
 
 def _is_a_method(code: CodeType) -> bool:
@@ -284,7 +294,7 @@ class _Search:
             uses.changed_in_place.update(path[-1] for paths, name, _ in changes_at(site) if not name for path in paths)
             if site.action is Action.OPERATE:
                 uses.changed_in_place.add(site.target.last_name)
-            if not any(_name_of(each) in self._locks for each in site.locks):
+            if not any(name_of_block(each) in self._locks for each in site.locks):
                 for name in self._read_at(site, namespace, enclosed):
                     self.add_name(name)
                     if self._may_be_of_a_part(code, site, name):

@@ -5,6 +5,7 @@ what it describes, so it must not depend on what calls write. An option can be a
 so its value is read only through `is` and `differs`.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Set
 from functools import reduce
 from typing import Any, NamedTuple
@@ -52,6 +53,11 @@ options_by_class: dict[str, str] = {}
 options_with_models: set[str] = set()
 """Options that name a second model, which the call may change as well."""
 
+changes: dict[str, str] = {}
+"""By library, a pattern for the names of the methods that make a lasting change to a module."""
+is_so_already: dict[str, Callable[..., bool]] = {}
+"""For some of those, by name. Given the modules and the method's arguments, say whether it would change nothing."""
+
 made_for_each_call: set[str] = set()
 """Modules and classes, by full name, whose code changes only its own objects. It is watched once a model keeps one."""
 
@@ -76,6 +82,10 @@ def known_store(home: str, function: str, attribute: str) -> KnownStore:
         return _ANY_STORE
     names = ("", *function.split("."))
     return next((each for each in stores if each.function in names and each.attribute in ("", attribute)), _ANY_STORE)
+
+
+def is_a_change(name: str) -> bool:
+    return any(re.fullmatch(pattern, name) for pattern in changes.values())
 
 
 def has_base(kind: type, names: Set[str]) -> bool:

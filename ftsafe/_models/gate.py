@@ -15,13 +15,15 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from ftsafe._models import barriers, watching
-from ftsafe._models.calls import Call, running_calls
+from ftsafe._models.calls import Call, ModelClaim, running_calls
 from ftsafe._overrides.propagation import LOAN
 from ftsafe._sync import request
 from ftsafe._sync.generators import follow_generator
 from ftsafe._torch.eager import never_compiled, stays_eager
 
 _get_blocks = request.blocks.get
+before_a_call: list[Callable[[], None]] = []
+"""For `methods`, which may find that the caller has to be a call first."""
 never_compiled(is_dynamo_compiling)
 never_compiled(Call.abandon_inner_claims)
 watching.listen(**barriers.CALLBACKS)
@@ -40,24 +42,35 @@ def outermost_call_with(target: Any) -> Call | None:
 
 @never_compiled
 def _call_for(target: Any, entry: str, args: Any, options: dict[str, Any], *, lasts: bool = False) -> Call | None:
+    for step in before_a_call:
+        step()
+    return call_for(target, entry, args, options, lasts=lasts)
+
+
+def call_for(target: Any, entry: str, args: Any, options: dict[str, Any], *, lasts: bool = False) -> Call | None:
     """Return the claim that a call needs, if any. One that `lasts` may outlive the call that made it."""
     for outer in _get_blocks():
-        if outer.is_open and type(outer) is Call:
+        if outer.is_open and isinstance(outer, ModelClaim):
             break
     else:
         return Call(target, entry, args, options, None)
     thread, calls = get_ident(), running_calls()
     if not lasts and any(id(target) in each.inside and each.thread == thread for each in calls):
         return None
-    call = Call(target, entry, args, options, outer)
+    call = Call(target, entry, args, options, calls[-1] if calls else None)
     if outer.thread != thread:
         # Handed off. A call of a layer is a part of the caller's work, but a call of the whole model is a new request.
-        stack = request.current()
-        calls = [block for block in stack[: stack.index(LOAN) if LOAN in stack else None] if type(block) is Call]
-        for position, above in enumerate(calls):
+        claims = inherited_calls()
+        for position, above in enumerate(claims):
             if above.target is target:
-                call.strangers = tuple(calls[: position + 1])
+                call.strangers = tuple(claims[: position + 1])
     return call
+
+
+def inherited_calls() -> list[ModelClaim]:
+    """Return the calls that the running code is inside, innermost first, but for those that were lent to it."""
+    stack = request.current()
+    return [block for block in stack[: stack.index(LOAN) if LOAN in stack else None] if isinstance(block, ModelClaim)]
 
 
 @stays_eager

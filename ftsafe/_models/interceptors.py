@@ -18,6 +18,7 @@ from weakref import finalize, ref
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
+from ftsafe._code.resolver import class_attribute
 from ftsafe._models.calls import Call
 from ftsafe._models.gate import call_locked, generate_locked, is_covered
 from ftsafe._overrides.propagation import propagation_hooks
@@ -72,7 +73,7 @@ def _forward_call_locked(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return call_locked(module, "forward", getattr(type(module), names.CALL), args, kwargs)
 
 
-class _PlainInterceptor(partial[Any]):
+class PlainInterceptor(partial[Any]):
     """An `Interceptor` for one call of an uncompiled module. Each call makes two, so they are made and called in C."""
 
     __slots__ = ()
@@ -84,7 +85,17 @@ class _PlainInterceptor(partial[Any]):
         return NoneType, ()
 
 
-class _ClassInterceptor:
+class Slot:
+    """A base for descriptors that take the slot's place. What `Module.compile()` puts there stays where it was."""
+
+    def __set__(self, module: Module, compiled: Function | None) -> None:
+        module.__dict__[SLOT] = compiled
+
+    def __delete__(self, module: Module) -> None:
+        del module.__dict__[SLOT]
+
+
+class _ClassInterceptor(Slot):
     @never_compiled
     def __get__(self, module: Module | None, kind: type | None = None) -> Any:
         if module is None:
@@ -96,13 +107,7 @@ class _ClassInterceptor:
         stack = _get_blocks()
         if stack and type(top := stack[0]) is Call and id(module) in top.inside and top.thread == get_ident():
             return compiled
-        return _PlainInterceptor(_forward_call_locked, module) if compiled is None else Interceptor(module, compiled)
-
-    def __set__(self, module: Module, compiled: Function | None) -> None:
-        module.__dict__[SLOT] = compiled
-
-    def __delete__(self, module: Module) -> None:
-        del module.__dict__[SLOT]
+        return PlainInterceptor(_forward_call_locked, module) if compiled is None else Interceptor(module, compiled)
 
 
 def gate_models(patch: Patch, base: type, entries: str = MODEL_ENTRIES) -> None:
@@ -136,6 +141,7 @@ def _gated(entry: str, method: Function, base: type, call: Function) -> Function
 
 
 def is_intercepted(module: Module) -> bool:
+    """Say whether each call of the module passes the gate, even while only one request uses it."""
     return has_class_interceptor(type(module)) or isinstance(vars(module).get(SLOT), Interceptor)
 
 
@@ -178,7 +184,11 @@ def remove_interceptors(interceptors: list[Interceptor]) -> None:
 
 
 def has_class_interceptor(kind: type) -> bool:
-    return any(isinstance(vars(base).get(SLOT), _ClassInterceptor) for base in kind.__mro__)
+    return isinstance(class_attribute(kind, SLOT), _ClassInterceptor)
+
+
+def covers_every_module() -> bool:
+    return vars(Module).get(SLOT) is not None
 
 
 @cache

@@ -19,7 +19,7 @@ from ftsafe._code.resolver import (
 )
 from ftsafe._libraries import is_from_a_library
 from ftsafe._models import exemptions, facts, watching
-from ftsafe._models.calls import Call, running_calls
+from ftsafe._models.calls import Call, has_an_endless_call, running_calls
 from ftsafe._models.contents import Sort, attributes_in, can_be_a_part, is_data, items_of, key_of, length_of, sort_of
 from ftsafe._models.parts import Location, Path
 from ftsafe._models.record import DICTS, LOOSE, TABLES
@@ -188,6 +188,10 @@ def _before_change(call: Call, change: Change, location: Location) -> None:
                 notes.skipped[mark, store.plain_key] = partial(_store_again, call, store)
             return
     if not is_known and site is not None and site.update and exemptions.begin_addition(call, frame, site, steps):
+        return
+    # To a method that never ends, a turn is for ever. So while one runs, what only outside code reads takes none.
+    is_plain_store = not (is_known or (site and site.is_update))
+    if is_plain_store and has_an_endless_call() and exemptions.is_never_read(call, frame, steps):
         return
     if exemptions.is_guarded(call, frame, steps, None if change.is_attribute else owner):
         return

@@ -5,7 +5,7 @@ calls that have not been made yet.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 from weakref import ref
@@ -25,10 +25,12 @@ _Plan = list[tuple[ref[type], Store, KnownStore]]
 _scripted_stores = SideTable(set[str])
 
 
-def possible_writes(target: Any, parts: Parts, entry: str, options: Options, *, with_rare: bool) -> dict[str, bool]:
+def possible_writes(
+    target: Any, parts: Parts, entry: str, options: Options, *, with_rare: bool, matters: Callable[[Store], bool] = bool
+) -> dict[str, bool]:
     """Return a reason for each write that `target.entry(**options)` may make, and whether it may reach a module."""
     try:
-        found = [*_stores(target, parts, entry, options, with_rare)]
+        found = [*_stores(target, parts, entry, options, with_rare, matters)]
         found += (
             (reason, True) for reason in (*_indirect_writes(target, parts, entry, options), *scripted_writes(parts))
         )
@@ -54,7 +56,9 @@ def reason_for(kind: type, attribute: str, function: str) -> str:
     return f"{kind.__name__} stores {attribute} in {name}()"
 
 
-def _stores(target: Any, parts: Parts, entry: str, options: Options, with_rare: bool) -> Iterator[tuple[str, bool]]:
+def _stores(
+    target: Any, parts: Parts, entry: str, options: Options, with_rare: bool, matters: Callable[[Store], bool]
+) -> Iterator[tuple[str, bool]]:
     if (found := parts.derived.get(key := (_plan, entry))) is None:
         plan = _plan(ref(type(target)), entry, frozenset(parts.own_classes))
         owners: dict[ref[type], list[ref[Module]]] = {kind: [] for kind, _, _ in plan}
@@ -65,7 +69,9 @@ def _stores(target: Any, parts: Parts, entry: str, options: Options, with_rare: 
     for weak_kind, store, known in plan:
         if (kind := weak_kind()) and parts.harmless.isdisjoint(store.path) and (with_rare or not known.is_rare):
             candidates = [each() for each in owners[weak_kind]] if issubclass(kind, Module) else [target]
-            if any(known.happens(each, options) and known.matters(each, options) for each in candidates):
+            if any(known.happens(each, options) and known.matters(each, options) for each in candidates) and matters(
+                store
+            ):
                 is_pipelines_own = facts.has_base(kind, facts.pipelines) and len(store.path) == 1
                 is_apart = is_pipelines_own or facts.has_base(kind, facts.pipeline_helpers)
                 yield reason_for(kind, ".".join(store.path), store.function), not is_apart

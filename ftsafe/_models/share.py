@@ -21,9 +21,10 @@ from ftsafe._models.contents import can_be_a_part
 from ftsafe._models.exclusive import check_model
 from ftsafe._models.gate import call_locked, generate_locked, is_covered
 from ftsafe._models.history import histories, reference_to
-from ftsafe._models.interceptors import add_interceptors, is_intercepted
+from ftsafe._models.interceptors import add_interceptors, covers_every_module, is_intercepted
 from ftsafe._models.parts import Parts, forget_parts
 from ftsafe._models.scan import possible_writes, scripted_writes
+from ftsafe._models.sole_use import mark_shared
 from ftsafe._models.tree import Tree
 from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._patching.patch import Function
@@ -62,6 +63,8 @@ def share(obj: Shared, /, *, harmless: Iterable[str] = ()) -> Shared:
     _wrap_methods(type(obj))
     if isinstance(obj, Module) and not is_intercepted(obj):
         add_interceptors(obj, with_layers=False)
+    if isinstance(obj, Module):
+        mark_shared(obj)
     history.harmless |= names
     history.is_shared = True
     forget_parts({id(obj)})
@@ -86,7 +89,10 @@ def takes_turns(model: Any, /, **options: Any) -> list[str]:
     if is_blind or all(each.is_new for each in known) or not parts.own_classes <= history.parts.own_classes:
         for entry in _main_entries(model).union(each.entry for each in known):
             reasons.update(possible_writes(model, parts, entry, options, with_rare=is_blind))
-    is_gated = is_intercepted(model) if isinstance(model, Module) else is_wrapped(type(model).__call__)
+    if isinstance(model, Module):
+        is_gated = covers_every_module() or is_intercepted(model)
+    else:
+        is_gated = is_wrapped(type(model).__call__)
     if reasons and not (is_gated or history.is_shared or Tree(model).hooks):
         warn(f"Calls of this {history.name} should take turns, but nothing makes them. Give it to ftsafe.share().")
     return sorted(reasons)

@@ -10,6 +10,7 @@ from ftsafe._models.contents import can_be_a_part
 from ftsafe._models.history import reference_to
 from ftsafe._models.parts import Parts
 from ftsafe._torch import names
+from ftsafe._torch.tensors import memory_of
 
 
 class Tree:
@@ -39,6 +40,12 @@ class Tree:
         }
         shared = (key for key, config in configs.items() if facts.has_base(type(config), facts.configs))
         return self.ids.union(shared, map(id, self.owners))
+
+
+def weights_of(modules: list[Module]) -> set[int]:
+    """Return the keys of the parameters' memory, which replicas and other models may share."""
+    tables = (module.__dict__.get(names.PARAMETERS) for module in modules)
+    return {memory_of(weight) for table in tables if table for _, weight in list(table.items()) if weight is not None}
 
 
 def top_modules(root: Any) -> list[Module]:

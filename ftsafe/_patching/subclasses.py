@@ -37,11 +37,13 @@ def wrap_in_subclasses(
     by_name: bool = False,
     mark: Callable[[Any], Any] = lambda wrapper: wrapper,
     generators: bool = False,
+    purpose: str = "",
 ) -> None:
     """Wrap the chosen methods of `base`, its subclasses and their mixins, until `patch` is undone.
 
     A replacement gets its arguments as `forwarding_code` says, and `mark` decorates each wrapper. Coroutines are left
     alone, since their bodies run after the call has returned, and so are generators unless they are asked for.
+    `purpose` tells two uses on one `base` apart.
     """
 
     def if_picklable(kind: type, name: str, method: FunctionType) -> Function | None:
@@ -51,6 +53,7 @@ def wrap_in_subclasses(
     hierarchy = _Hierarchy(
         base, if_picklable, leave_out, lambda kind, link: mark(_wrapper(kind, link, by_name)), generators
     )
+    hierarchy.name += purpose
     own_hook = vars(base).get("__init_subclass__")
 
     def init_subclass(kind: type, /, **options: Any) -> None:

@@ -41,9 +41,9 @@ class _Generator:
 _generators: dict[FrameType, _Generator] = {}
 
 
-def follow_generator(block: Block) -> None:
-    """Call from `__enter__`. If the `with` statement is in a generator, tie `block` to that."""
-    frame = _generator_entering(sys._getframe(1))
+def follow_generator(block: Block, opener: FrameType | None = None) -> None:
+    """Call from `__enter__`, or give the `opener`. If the `with` statement is in a generator, tie `block` to that."""
+    frame = _generator_entering(opener or sys._getframe(1))
     if frame is None or not _monitor.is_available():
         return
     with _lock:

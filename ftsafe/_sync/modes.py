@@ -17,6 +17,10 @@ class Mode:
         """Called under the manager's mutex, so it must be quick, and never raise or wait."""
         raise NotImplementedError
 
+    def only_reads(self) -> bool:
+        """`is_read`, for a mode that knows it only once it is complete."""
+        return self.is_read
+
     def complete(self) -> None:
         """Work out what is costly to know. It is called, outside the mutex, before the mode meets another's."""
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import _thread
 from _contextvars import ContextVar
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
 
@@ -38,6 +38,8 @@ class Block:
     """Whether the code that steps a generator sees this block while it is open in there, as with upstream's blocks."""
     concerns_backward = True
     """Whether the hooks and recomputations of a `backward()` inside it have to see it."""
+    inside: Collection[int] = ()
+    """For the call of a model: the ids of the objects whose calls are a part of it."""
     values: dict[Hashable, Any] = {}  # noqa: RUF012 (a Scope has its own, and nobody writes to this one)
 
     def __init__(self) -> None:

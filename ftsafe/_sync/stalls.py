@@ -46,6 +46,10 @@ def _usable_settings() -> tuple[str, float]:
         return _DEFAULTS["FTSAFE_ON_STALL"], float(_DEFAULTS["FTSAFE_STALL_TIMEOUT"])
 
 
+def stall_time() -> float:
+    return _usable_settings()[1]
+
+
 class _Idleness:
     """What waiters have seen of one holder. They share it, so that a thousand of them cost what one does."""
 
@@ -64,7 +68,7 @@ def has_stalled(holder: Claim | None) -> bool:
 
 def interval(wait: Wait) -> float:
     """Return how long a waiter sleeps. A holder that has been passed once may be handing over work piece by piece."""
-    seconds = _usable_settings()[1] / _LOOKS_PER_STALL
+    seconds = stall_time() / _LOOKS_PER_STALL
     return seconds / 50 if has_stalled(wait.blocker) else seconds
 
 
@@ -76,10 +80,10 @@ def check(wait: Wait) -> None:
         return  # the head of the queue looks for all
     with graph:
         graph.may_have_cycle = True  # work may have reached a thread, or a generator left one
-    (action, stall_time), holders = _usable_settings(), wait.in_the_way()
+    (action, limit), holders = _usable_settings(), wait.in_the_way()
     if not holders or (not only_queues and any(each.never_stalls for each in holders)):
         return
-    period = stall_time / _LOOKS_PER_STALL
+    period = limit / _LOOKS_PER_STALL
     seen = [_look_at(holder, period) for holder in holders]
     idle = min(each.looked_at - each.since for each in seen)
     if only_queues:  # to pass other waiters costs only fairness
@@ -88,7 +92,7 @@ def check(wait: Wait) -> None:
                 if not any(claim.blockers()):
                     let_in(claim, [])
         return
-    if idle < stall_time and not all(each.has_stalled for each in seen):
+    if idle < limit and not all(each.has_stalled for each in seen):
         return
     if shrunk := [each for each in (claim, *holders) if each.shrink()]:
         with graph:
@@ -96,7 +100,7 @@ def check(wait: Wait) -> None:
             claim.lock.examine(claim)
         return
     goes_on = action == "warn" and not any(each.is_explicit for each in (claim, *holders))
-    gives_up = action == "raise" or (not action and claim.timeout == 0 and idle >= _STALLS_TO_GIVE_UP * stall_time)
+    gives_up = action == "raise" or (not action and claim.timeout == 0 and idle >= _STALLS_TO_GIVE_UP * limit)
     gives_up &= not any(map(_may_be_slow, holders))
     is_news = not all(each.was_reported for each in seen)
     if gives_up or is_news:

@@ -179,7 +179,7 @@ def _harm(wait: Wait, holder: Claim, lenders: dict[int | None, Wait]) -> int:
         return _HARMLESS
     if holder.is_explicit or holder.never_stalls:
         return _FORBIDDEN
-    return _HARMLESS if holder.mode.is_read or (is_parked and holder.lock.nests) else _WARNS
+    return _HARMLESS if holder.mode.only_reads() or (is_parked and holder.lock.nests) else _WARNS
 
 
 def _report(problem: str, advice: str, cycle: list[Wait]) -> Callable[[], str]:

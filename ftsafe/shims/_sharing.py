@@ -7,6 +7,8 @@ from importlib import import_module
 
 from ftsafe._libraries import LIBRARIES
 from ftsafe._models.blocks import alone_in, call_one_version
+from ftsafe._models.changes import hold_change_of_argument, hold_changes
+from ftsafe._models.every_module import cover_every_module
 from ftsafe._models.exclusive import alone_in_any, exclusive, shared
 from ftsafe._models.gate import call_locked
 from ftsafe._models.interceptors import gate_methods, gate_models
@@ -18,9 +20,12 @@ __all__ = [
     "alone_in_any",
     "call_locked",
     "call_one_version",
+    "cover_every_module",
     "exclusive",
     "gate_methods",
     "gate_models",
+    "hold_change_of_argument",
+    "hold_changes",
     "per_thread",
     "share",
     "shared",

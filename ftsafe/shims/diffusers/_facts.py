@@ -24,3 +24,8 @@ facts.hook_finders.append(_hooks_on)
 facts.hook_writes.append(lambda hook: getattr(hook, "_is_stateful", False))
 facts.pipelines.update(("DiffusionPipeline", "ModularPipeline"))
 facts.pipeline_helpers.update(("SchedulerMixin", "BaseGuidance"))
+facts.changes["diffusers"] = (
+    r"(en|dis)able_\w+|(un)?fuse_\w+|(un)?load_(lora|ip_adapter|textual_inversion|attn_procs|components)\w*"
+    r"|(add|set|delete)_adapters?|(re)?set_(attention|attn|default_attn|use)_\w+|set_(ip_adapter_scale|lora_device)"
+    r"|dequantize|remove_all_hooks|reset_device_map|update_components|compile_repeated_blocks"
+)

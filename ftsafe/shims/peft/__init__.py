@@ -25,6 +25,11 @@ SHIMS: tuple[Shim, ...] = (
         "disable_adapter() and rescale_adapter_scale() also switch the adapter for every other thread.",
     ),
     Shim(
+        "peft.changes",
+        ("peft.utils.save_and_load", "peft.utils.hotswap", "peft.tuners.tuners_utils"),
+        "hotswap_adapter and its kin replace an adapter's weights in the middle of another thread's call.",
+    ),
+    Shim(
         "peft.dora_caching",
         ("peft.helpers",),
         "DoraCaching turns caching on for every thread, and overlapping blocks leave it on, with stale weights.",

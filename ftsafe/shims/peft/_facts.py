@@ -35,3 +35,7 @@ facts.stores += [
     KnownStore("get_delta_weight", "", matters=never),
     KnownStore("", "_dora_cache", matters=never),
 ]
+facts.changes["peft"] = (
+    r"(add|add_weighted|load|set|delete|inject|merge|unmerge)_adapter|(en|dis)able_adapter_layers|enable_adapters"
+    r"|merge_and_unload|unload|merge|unmerge|update_layer|set_requires_grad|set_scale"
+)

@@ -61,6 +61,16 @@ SHIMS: tuple[Shim, ...] = (
         "Two Module.to calls at once corrupt the weights or crash the process.",
     ),
     Shim(
+        "torch.every_module",
+        ("torch",),
+        "A module that keeps state on itself during a call gives one thread's state to another.",
+    ),
+    Shim(
+        "torch.changes",
+        ("torch", "torch.nn.utils.prune"),
+        "load_state_dict, to(), train() or a change of adapter lands in the middle of another thread's call.",
+    ),
+    Shim(
         "torch.functional_call",
         ("torch",),
         "Overlapping functional_call calls run with each other's weights, and leave them in the module.",

@@ -7,17 +7,18 @@ and every other change goes to the backend itself and renews the spares.
 """
 
 import _thread
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import Context
 from itertools import count
 from typing import Any
 
+from ftsafe._overrides.propagation import ExplicitBlock
 from ftsafe._patching.patch import Function, Patch
 from ftsafe._patching.side_table import SideTable
 from ftsafe._process.fork import patching
 from ftsafe._process.interrupts import suppress
 from ftsafe._sync.lock import Claim, Lock
-from ftsafe._sync.modes import SHARED, Mode
+from ftsafe._sync.modes import EXCLUSIVE, SHARED, Mode
 from ftsafe._sync.request import lookup
 from ftsafe.shims._extension_classes import wrap_member
 
@@ -60,6 +61,13 @@ class Lease(Lock):
             self.claimed_for_user.append(claim)
             if self.user.get(None) != thread:
                 self._release_for(thread)
+
+    def claims_for_a_block(self) -> Iterator[Claim]:
+        """Yield what `exclusive` holds. Once the first is held, no call begins without a claim."""
+        yield ExplicitBlock(self, SHARED, "")
+        if self.user.get(None) != _thread.get_ident():
+            self.claim_for_user()
+        yield ExplicitBlock(self, EXCLUSIVE, "")
 
     def leave(self, thread: int) -> None:
         """End a call that has no claim of its own."""

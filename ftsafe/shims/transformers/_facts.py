@@ -119,3 +119,9 @@ facts.configs.update(("PretrainedConfig", "PreTrainedConfig"))
 facts.tokenizers.add("PreTrainedTokenizerBase")
 facts.not_parts.update(("PreTrainedTokenizerBase", "ProcessorMixin", "ContinuousBatchingManager"))
 called_by_name["generate"] = "_sample", "_beam_search", "_assisted_decoding"
+facts.changes["transformers"] = (
+    r"(add|load|set|delete|enable|disable)_adapters?|enable_peft_hotswap|resize_(token|position)_embeddings"
+    r"|set_((attn|experts)_implementation|(input|output)_embeddings|encoder|decoder|use_kernels)|reset_kernels"
+    r"|(gradient|activation)_checkpointing_(en|dis)able|(en|dis)able_input_require_grads"
+    r"|tie_weights|init_weights|dequantize|prune_heads|freeze_(feature_)?encoder"
+)

@@ -19,6 +19,7 @@ from ftsafe._patching.patch import Function, Patch, names_in
 from ftsafe._patching.side_table import SideTable
 from ftsafe._patching.subclasses import wrap_in_subclasses
 from ftsafe._sync.modes import EXCLUSIVE, SHARED, Access, Mode
+from ftsafe._sync.object_locks import hold_in_blocks
 from ftsafe._sync.request import lookup
 from ftsafe.shims.transformers._backends import Call, Leases
 from ftsafe.shims.transformers._languages import (
@@ -65,6 +66,7 @@ def apply(module: ModuleType, patch: Patch) -> None:
     patch.on_undo(propagation_hooks.use())  # work that a call hands to other threads is a part of it
     wrap_in_subclasses(patch, base, choose, leave_out=base.__mro__[1:])
     patch.wrap(base, "__setattr__", partial(_setting_language_alone, leases))
+    patch.on_undo(hold_in_blocks(base, lambda tokenizer: leases.of(tokenizer)[0].claims_for_a_block()))
 
 
 def _begins_a_call(kind: type, name: str, method: FunctionType) -> bool:
