@@ -28,6 +28,20 @@ def training_step(model, ids):
     return step
 
 
+def mlp_step():
+    layers = [torch.nn.Linear(64, 128), torch.nn.ReLU(), torch.nn.Linear(128, 128), torch.nn.ReLU()]
+    model, loss = torch.nn.Sequential(*layers, torch.nn.Linear(128, 10)), torch.nn.CrossEntropyLoss()
+    optimizer, inputs, labels = torch.optim.SGD(model.parameters(), lr=0), torch.randn(32, 64), torch.arange(32) % 10
+
+    @torch.enable_grad()
+    def step():
+        loss(model(inputs), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
 def workloads():
     transformers.logging.disable_progress_bar()
     tiny, ids = tiny_llama(), token_ids(0)
@@ -44,6 +58,7 @@ def workloads():
 
     return [
         Workload("a tiny Llama forward", lambda: tiny(ids), 50, 0.5),
+        Workload("a training step of a small MLP", mlp_step(), 50, 0.5),
         Workload("a tokenizer call", lambda: tokenizer(SENTENCE), 500, 3),
         Workload("MiniLM encode", lambda: mini(**tokenizer(SENTENCE, return_tensors="pt")), 5, 1),
         Workload("a training step", training_step(tiny_llama(hidden_size=256).train(), token_ids(0, 64)), 5, 1),

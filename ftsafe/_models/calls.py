@@ -19,6 +19,7 @@ from ftsafe._libraries import home_of_class, is_third_party
 from ftsafe._models import backstop, facts, watching
 from ftsafe._models.history import histories
 from ftsafe._models.lasting import warn_if_state_lasts
+from ftsafe._models.likely_writes import likely_writes
 from ftsafe._models.mutexes import Taken, WaitWithMutexes
 from ftsafe._models.notes import Notes
 from ftsafe._models.parts import Parts, parts_of
@@ -74,6 +75,8 @@ class ModelClaim(Claim):
     target: Any
     may_be_endless = False
     """It is a method that is not known to end. Its layers' calls get claims of their own, so there are gaps between."""
+    may_guess = True
+    """Whether it may begin with a turn because its code looks as if it writes. Not if that could last for ever."""
 
     def begin(self) -> None:
         raise NotImplementedError
@@ -99,7 +102,7 @@ class Call(ModelClaim):
     needs_no_judging: Set[object] = _NOBODY
     """Once it is plain that the call writes a lot, all that it has to itself."""
     budget = _FIRST_BUDGET
-    _began_alone = _is_blind = _is_precaution = False
+    _began_alone = _is_blind = _is_precaution = _is_a_guess = False
     _versions: tuple[object, backstop.Versions] | None = None
     _cpu_began: float | None = None
 
@@ -146,13 +149,15 @@ class Call(ModelClaim):
             else:
                 self.parts = self.mode = parts
             self.acquire()
-            if holds is signature.holds and not parts.changed and history.parts is parts:
+            is_outdated = self._is_a_guess and not signature.is_new
+            if holds is signature.holds and not parts.changed and history.parts is parts and not is_outdated:
                 break
             # While it waited, a holder has changed the object, or shown that such calls write or no longer do.
-            if (parts_of(history) is parts and bool(holds) == bool(signature.holds)) or not (tries := tries - 1):
+            is_outdated |= parts_of(history) is not parts or bool(holds) != bool(signature.holds)
+            if not is_outdated or not (tries := tries - 1):
                 break
             self.release()
-            self._began_alone = self._is_precaution = self.is_unwatched = False
+            self._began_alone = self._is_precaution = self._is_a_guess = self.is_unwatched = False
         if not (self._is_blind or self.may_be_endless):  # blind, an inner call's options may make it write unseen
             self.inside = parts.covered
         if watching.switched_off and not self.is_unwatched:
@@ -184,7 +189,25 @@ class Call(ModelClaim):
             self._is_precaution = not (has_all or reasons)
             self.advice = _advice((*reasons, *signature.why))
             self.take_notes().reasons = dict.fromkeys(reasons)
+        elif signature.is_new and self.may_guess and (likely := self._likely_writes()):
+            # Or the first calls, which often come together, would all have begun when they came to the write.
+            self.mode, self.advice = _Turn(parts, parts.everything()), _advice(likely)
+            self._is_precaution = self._is_a_guess = True
         return parts
+
+    def _likely_writes(self) -> list[str]:
+        signature = self.signature
+        if signature.waits_for_threads or self._is_blind or not _has_third_party_code(self.parts):
+            return []
+        if signature.likely_writes is None:
+            signature.likely_writes = likely_writes(self.target, self.parts, signature.entry)
+        return signature.likely_writes
+
+    def before_a_wait(self) -> None:
+        """It is about to wait for another thread, whose own call a guess must not keep out."""
+        self.signature.waits_for_threads = True
+        if self._is_a_guess and self.shrink():
+            models.departed(self)
 
     def named_options(self) -> dict[str, Any]:
         named = {facts.options_by_class.get(type(each).__name__): each for each in self.arguments}
@@ -247,7 +270,9 @@ class Call(ModelClaim):
         with _widening:
             was_precaution, self._is_precaution = self._is_precaution, False
             if was_precaution:
-                self.mode, self.signature.holds = self.parts, _NOBODY
+                self.mode = self.parts
+                if not self._is_a_guess:
+                    self.signature.holds = _NOBODY
                 models.writers.pop(self, None)
         return was_precaution
 

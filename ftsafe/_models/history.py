@@ -34,6 +34,7 @@ class Signature:
         """What the last call wrote. The next has it to itself from the start, and so needs no upgrade."""
         self.why: tuple[str, ...] = ()
         """The reasons for that."""
+        self.likely_writes: list[str] | None = None
         self.overhead = 0.0
         """If the barriers made up most of a call: the seconds that they took. Such calls run alone and unwatched."""
         self.waits_for_threads = False

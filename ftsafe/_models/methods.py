@@ -93,7 +93,7 @@ class Run:
         if claim := claim_for(self.module, method.name, (), {}, lasts=lasts):
             self.claim = claim
             if lasts:
-                claim.may_be_endless = True
+                claim.may_be_endless, claim.may_guess = True, not (is_a_generator or method.is_open_ended)
             claim.begin()
             if is_a_generator:
                 follow_generator(claim, frame)

@@ -35,7 +35,7 @@ Place = tuple[Any, Any, int]
 TABLES = (names.CHILDREN, names.PARAMETERS, names.BUFFERS)
 LOOSE = (Sort.HELPER, Sort.CONTAINER)
 _BOOKKEEPING = frozenset(vars(Module())) | {names.COMPILED_CALL}
-_HOOKS = tuple(name for name in vars(Module()) if name.endswith(("forward_hooks", "forward_pre_hooks")))
+_HOOKS = names.FORWARD_HOOKS
 _MODULE, _WEIGHTS, DICTS = Sort.MODULE, TABLES[1:], (*TABLES, *_HOOKS)
 _LARGE = 256
 """A larger container is walked only once a store has to be judged, and after that only where it has grown."""

@@ -7,25 +7,20 @@ scan.
 
 from _thread import _count, get_ident
 from collections.abc import Callable, Set
-from functools import cache, partial
+from functools import partial
 from typing import Any
 from weakref import ref
 
 from torch.nn import Module
 
-from ftsafe._code.reach import Store, reach, uses
-from ftsafe._libraries import home_of_class, is_third_party
-from ftsafe._models import facts
+from ftsafe._libraries import home_of_class
 from ftsafe._models.blocks import versions_of
 from ftsafe._models.calls import NOTHING, ModelClaim, models
-from ftsafe._models.exemptions import names_read
 from ftsafe._models.gate import call_for
-from ftsafe._models.history import histories
 from ftsafe._models.interceptors import is_intercepted
+from ftsafe._models.likely_writes import likely_writes, locks_in
 from ftsafe._models.parts import Parts
-from ftsafe._models.scan import possible_writes
 from ftsafe._models.tree import Tree, weights_of
-from ftsafe._models.watching import OWN, functions_behind
 from ftsafe._sync.claims import Claim
 from ftsafe._sync.modes import Access
 from ftsafe._sync.request import blocks
@@ -33,7 +28,6 @@ from ftsafe._torch import names
 from ftsafe._torch.eager import never_compiled
 
 _NOBODY: Any = frozenset()
-_READ_BY_TORCH = frozenset({*vars(Module()), *dir(Module), "weights", "*"})
 _get_blocks = blocks.get
 
 
@@ -75,7 +69,7 @@ class _Mode(Access):
             own = [each for each in tree.modules if id(each) in self.inside]
             self.reads = {*self.inside, *weights_of(own), *versions_of(tree)}
             if _has_code_of_its_own(own):
-                self.reasons = _possible_writes(module, Parts(self.module), self.entry, only_if_read=True)
+                self.reasons = likely_writes(module, Parts(self.module), self.entry)
             self.writes, self.is_complete = self.inside if self.reasons else _NOBODY, True
 
     def is_worth_watching(self, threads: int) -> bool:
@@ -87,8 +81,8 @@ class _Mode(Access):
             self._needs = False, False
             if _has_code_of_its_own([each for each in Tree(module).modules if id(each) in self.inside]):
                 parts = Parts(self.module)
-                stores = _possible_writes(module, parts, self.entry, only_if_read=False)
-                self._needs = bool(stores), bool(_locks_in(module, parts, self.entry))
+                stores = likely_writes(module, parts, self.entry, only_if_read=False)
+                self._needs = bool(stores), bool(locks_in(module, parts, self.entry))
         may_store, takes_a_lock = self._needs or (False, False)
         is_news, self.threads = threads > self.threads, 0 if takes_a_lock else threads
         return takes_a_lock or (may_store and is_news)
@@ -197,38 +191,8 @@ def _claim_tree(root: Module, thread: int) -> Set[int]:
 
 def _has_code_of_its_own(modules: list[Module]) -> bool:
     """What torch's own layers store is meant to outlive a call, so the scan would find nothing in them."""
+    additions = ("forward", *names.FORWARD_HOOKS)
     return any(
-        not home_of_class(type(each)).startswith("torch.nn.") or any(map(each.__dict__.get, names.FORWARD_HOOKS))
+        not home_of_class(type(each)).startswith("torch.nn.") or any(map(each.__dict__.get, additions))
         for each in modules
     )
-
-
-def _possible_writes(module: Module, parts: Parts, entry: str, *, only_if_read: bool) -> list[str]:
-    @cache
-    def read() -> set[str]:
-        known = getattr(histories.get(module), "signatures", {})
-        entries = {entry, *(each.entry for each in list(known.values()))}
-        return names_read(parts, entries, _locks_in(module, parts, entry))
-
-    def matters(store: Store) -> bool:
-        is_own_attribute = is_third_party(store.module) and len(store.path) == 1 and not store.is_in_place
-        if only_if_read and is_own_attribute and store.path[0] not in _READ_BY_TORCH:
-            return not read().isdisjoint(("*", *store.path))
-        return True
-
-    reasons = [*possible_writes(module, parts, entry, {}, with_rare=True, matters=matters)]
-    name, found = f"{type(module).__name__}.{entry}()", reach(type(module), entry)
-    if found.is_passed_on and is_third_party(home_of_class(type(module))):
-        reasons.append(f"{name} gives the model to other code")
-    reasons += [f"{name} calls {path[-1]}()" for path, _ in found.calls if path and facts.is_a_change(path[-1])]
-    for function in (each for held in list(parts.functions.values()) for each in functions_behind(held())):
-        code = function.__code__
-        layer = [each for each in code.co_varnames[: code.co_argcount] if each != "self"][:1]
-        if layer and not str(function.__module__).startswith(OWN) and uses(code, layer[0]).stores:
-            reasons.append(f"{code.co_qualname}() stores on what it is given")
-    return reasons
-
-
-def _locks_in(module: Module, parts: Parts, entry: str) -> frozenset[str]:
-    kinds = (kind for each in parts.own_classes.copy() if (kind := each()) and is_third_party(home_of_class(kind)))
-    return reach(type(module), entry).locks.union(*(reach(kind, "forward").locks for kind in kinds))

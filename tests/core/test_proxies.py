@@ -9,6 +9,7 @@ from types import ModuleType
 
 import pytest
 
+import ftsafe
 from ftsafe._overrides.overrides import Overrides
 from support import FREE_THREADED, elsewhere, run_program
 
@@ -59,7 +60,7 @@ def test_owner_and_bystander_compile_through_a_proxy():
     library = ModuleType("library")
     library.function = torch.nn.functional.softsign
     compiled = torch.compile(lambda x: library.function(x), backend="eager", fullgraph=True)
-    with Overrides() as scope:
+    with ftsafe.patched(only="torch.compile_on_threads"), Overrides() as scope:  # or stock may crash on a thread
         scope.override(library, "function", torch.neg)
         assert compiled(torch.ones(1)).item() == -1
         assert elsewhere(lambda: compiled(torch.ones(1)).item()) == 0.5

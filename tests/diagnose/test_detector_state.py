@@ -28,7 +28,9 @@ IDS = token_ids(0)
 @pytest.fixture(params=["stock", "shims"])
 def app(request, races):
     with ftsafe.patched(only=None if request.param == "shims" else []):
-        yield SimpleNamespace(model=tiny_llama(), tokenizer=word_tokenizer(), lock=threading.Lock())
+        yield SimpleNamespace(
+            model=tiny_llama(), tokenizer=word_tokenizer(), lock=threading.Lock(), is_shimmed=request.param == "shims"
+        )
 
 
 def generate(app, **options):
@@ -78,6 +80,11 @@ def take_a_step(app):
     torch.optim.SGD(app.model.parameters(), lr=0.1).step()
 
 
+MENDED = {
+    lambda app: app.model.train(): ".training",
+    lambda app: app.model.double(): ".weight",
+    lambda app: app.model.load_state_dict(app.model.state_dict()): ".weight",
+}
 CHANGES = [
     (set_length, "GenerationConfig.max_new_tokens", "Pass `max_new_tokens=...`"),
     (lambda app: app.model.generation_config.update(min_length=1), "GenerationConfig.min_length", "Pass `min_length"),
@@ -85,10 +92,8 @@ CHANGES = [
     (set_side, ".padding_side", "Pass `padding_side=...`"),
     (set_pad_token, ".pad_token", "per_thread(tokenizer)"),
     (lambda app: app.tokenizer.add_tokens(["cat"]), "the vocabulary of", "per_thread(tokenizer)"),
-    (lambda app: app.model.train(), ".training", "exclusive"),
+    *((change, state, "exclusive") for change, state in MENDED.items()),
     (replace_layer, "ModuleList.0", "exclusive"),
-    (lambda app: app.model.double(), ".weight", "exclusive"),
-    (lambda app: app.model.load_state_dict(app.model.state_dict()), ".weight", "exclusive"),
     (lambda app: app.model.state_dict()["lm_head.weight"].mul_(2), "Linear.weight", "exclusive"),
     (lambda app: nn.init.zeros_(app.model.lm_head.weight), "Linear.weight", "exclusive"),
     *((change, ".weight", "exclusive") for change in (copy_data, add_in_place, set_a_row, replace_data, take_a_step)),
@@ -109,6 +114,9 @@ CHANGES = [
 def test_a_change_races_with_a_call_once(change, state, remedy, is_first, app, races):
     jobs = [lambda: change(app), lambda: (app.tokenizer(WORDS), generate(app))]
     unordered(*jobs[:: 1 if is_first else -1])
+    if change in MENDED and app.is_shimmed:
+        assert races == []
+        return
     (race,) = races
     assert state in race["state"] and remedy in race["remedy"]
     assert {place["file"] for access in race["accesses"] for place in access["stack"][:1]} == {__file__}

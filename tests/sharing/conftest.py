@@ -17,6 +17,13 @@ def gated():
 
 
 @pytest.fixture
+def covered(shims):
+    """The same with every shim."""
+    yield
+    wait_until(lambda: not models.holders and not models.queue)
+
+
+@pytest.fixture
 def parked():
     """`with parked(layer, call) as future`: another thread's `call` stands still at `layer` until the block ends."""
 

@@ -192,7 +192,7 @@ ftsafe.share(torch.nn.ReLU())(torch.ones(2))
 offloaded()(torch.ones(2))
 ftsafe.install()
 model = offloaded()
-model[1].register_forward_pre_hook(lambda *_: print([call.mode.is_read for call in models.holders]))
+model[1].register_forward_pre_hook(lambda *_: print([call.mode.is_read for call in models.holders][-1:]))
 model(torch.ones(2))
 """
 

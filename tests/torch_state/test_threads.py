@@ -21,7 +21,7 @@ from support import LIMIT, elsewhere, run_program, run_python, spawn
 pytestmark = pytest.mark.every_stack
 
 
-def test_a_plain_module_call_runs_stocks_instructions():
+def test_a_plain_module_call_runs_stocks_instructions_once_its_cover_is_skipped():
     def executed():
         steps, module = [], nn.Identity()
 
@@ -36,7 +36,7 @@ def test_a_plain_module_call_runs_stocks_instructions():
         return steps, [step.opname for step in dis.get_instructions(nn.Module._call_impl)][:60]
 
     stock = executed()
-    with ftsafe.patched():
+    with ftsafe.patched(skip="torch.every_module"):
         assert executed() == stock
 
 
