@@ -21,6 +21,7 @@ _HOMES = {
     "serial_copies": "ftsafe._devices.device_lock",
     "default_dtype": "ftsafe._torch.default_dtype",
     "rng": "ftsafe._torch.rng",
+    "isolated": "ftsafe._settings.isolated",
     "accelerator_scope": "ftsafe.shims.accelerate._scope",
     "exclusive": "ftsafe.shims._sharing",
     "shared": "ftsafe.shims._sharing",
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
     from ftsafe._overrides.propagation import carry as carry
     from ftsafe._process.garbage import collect as collect
     from ftsafe._process.garbage import gc_paused as gc_paused
+    from ftsafe._settings.isolated import isolated as isolated
     from ftsafe._torch.default_dtype import default_dtype as default_dtype
     from ftsafe._torch.rng import rng as rng
     from ftsafe.checkpoint import save_sharded as save_sharded

@@ -8,7 +8,8 @@ import pytest
 import ftsafe
 from support import CHECKOUT, run_program, run_python
 
-PACKAGES = "_process _patching _sync _overrides _torch _devices _code _models shims pool checkpoint diagnose stress cli"
+PACKAGES = "_process _patching _sync _overrides _torch _devices _code _settings _models shims"
+PACKAGES += " pool checkpoint diagnose stress cli"
 TOP_LEVEL = {"_errors": "_process", "_libraries": "_process", "_sizes": "_process", "_control": "diagnose"}
 """The package that each file beside them ranks with. Those that are not named are ways in, and rank highest."""
 RANK = {package: rank for rank, package in enumerate(PACKAGES.split())}

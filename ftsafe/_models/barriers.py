@@ -11,6 +11,7 @@ from typing import Any
 from torch.nn import Module
 
 from ftsafe._code.expressions import ANYTHING, Action, Site, constant
+from ftsafe._code.held import mutex_behind
 from ftsafe._code.resolver import UNKNOWN, Target, targets, value_of
 from ftsafe._models import mutexes, watching
 from ftsafe._models.budget import QUICK_SECONDS, charge, charge_for, watched_call
@@ -121,7 +122,7 @@ def _on_instruction(code: CodeType, offset: int) -> object:
 
 def _before_instruction(call: Call, site: Site, frame: FrameType) -> None:
     if site.action is Action.ENTER:
-        if (mutex := mutexes.mutex_behind(value_of(site.target, frame))) is not None:
+        if (mutex := mutex_behind(value_of(site.target, frame))) is not None:
             mutexes.note_taking(call.mutexes, mutex, site.target.last_name, frame.f_code)
     elif site.action is Action.UNWIND:
         if call.mutexes and site.target.operands:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ftsafe._code.expressions import ANYTHING, Expression, Form, Site
+from ftsafe._code.held import mutex_behind
 from ftsafe._code.mutators import changes_its_argument, changes_its_receiver
 from ftsafe._code.resolver import UNKNOWN, Target, can_read_variables, value_of
 from ftsafe._libraries import is_from_a_library
@@ -188,7 +189,7 @@ def _reset_by(callee: Any, first: Any, site: Site) -> Effect | None:
 
 def _mutex_of(callee: Any, first: Any) -> Any:
     if type(callee) in _METHODS and getattr(callee, "__name__", "") in _OF_MUTEXES:
-        return mutexes.mutex_behind(getattr(callee, "__self__", first))
+        return mutex_behind(getattr(callee, "__self__", first))
     return None
 
 

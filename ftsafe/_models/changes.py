@@ -7,6 +7,7 @@ none. One that would change nothing, as the `eval()` before each request, only k
 import re
 from _thread import get_ident
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from time import monotonic
 from types import FrameType, FunctionType
@@ -97,12 +98,18 @@ def call_as_a_change(target: Any, name: str, function: Callable[..., Any], args:
     try:
         try:
             _begin(held, target, name, args[1:], kwargs)
-            return function(*args, **kwargs)
+            with _as_a_setting(target, name):
+                return function(*args, **kwargs)
         finally:
             _end(held)
     except BaseException as error:  # an interruption may have cut that short
         _end(held, error)
         raise
+
+
+@never_compiled
+def _as_a_setting(target: Any, name: str) -> AbstractContextManager[object]:
+    return facts.settings[name](name, Tree(target).modules) if name in facts.settings else nullcontext()
 
 
 @never_compiled

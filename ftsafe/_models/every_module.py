@@ -17,6 +17,7 @@ from ftsafe._models.sole_use import claim_for
 from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._patching.patch import Function, Patch, expect
 from ftsafe._patching.subclasses import wrap_in_subclasses
+from ftsafe._settings.flows import note_use, setters
 from ftsafe._sync.request import blocks
 from ftsafe._torch import names
 from ftsafe._torch.eager import never_compiled, stays_eager
@@ -81,6 +82,8 @@ def _call_any_module(module: Module, compiled: Any, /, *args: Any, **kwargs: Any
 
 @never_compiled
 def _claim_for(module: Module, args: Any, kwargs: Any) -> Any:
+    if setters:
+        note_use()
     begin_running_methods()
     return claim_for(module, "forward", args, kwargs)
 

@@ -7,6 +7,7 @@ so its value is read only through `is` and `differs`.
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import AbstractContextManager
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -57,6 +58,9 @@ changes: dict[str, str] = {}
 """By library, a pattern for the names of the methods that make a lasting change to a module."""
 is_so_already: dict[str, Callable[..., bool]] = {}
 """For some of those, by name. Given the modules and the method's arguments, say whether it would change nothing."""
+
+settings: dict[str, Callable[[str, list[Any]], AbstractContextManager[object]]] = {}
+"""For those that make a request's own setting. Given the name and the modules, return the block to make it in."""
 
 made_for_each_call: set[str] = set()
 """Modules and classes, by full name, whose code changes only its own objects. It is watched once a model keeps one."""

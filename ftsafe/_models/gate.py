@@ -17,6 +17,7 @@ from torch.nn import Module
 from ftsafe._models import barriers, watching
 from ftsafe._models.calls import Call, ModelClaim, running_calls
 from ftsafe._overrides.propagation import LOAN
+from ftsafe._settings.flows import note_use, setters
 from ftsafe._sync import request
 from ftsafe._sync.generators import follow_generator
 from ftsafe._torch.eager import never_compiled, stays_eager
@@ -42,6 +43,8 @@ def outermost_call_with(target: Any) -> Call | None:
 
 @never_compiled
 def _call_for(target: Any, entry: str, args: Any, options: dict[str, Any], *, lasts: bool = False) -> Call | None:
+    if setters:
+        note_use()
     for step in before_a_call:
         step()
     return call_for(target, entry, args, options, lasts=lasts)

@@ -25,6 +25,8 @@ from ftsafe._models.parts import Location, Path
 from ftsafe._models.record import DICTS, LOOSE, TABLES
 from ftsafe._models.scan import reason_for
 from ftsafe._models.unchanged import Store
+from ftsafe._settings import hooks
+from ftsafe._torch.names import FORWARD_HOOKS
 
 _FOR_THE_CALLER = (
     *(f"torch.nn.{name}" for name in ("modules.module", "modules.container", "init", "functional", "utils.convert_")),
@@ -266,6 +268,8 @@ def _store_again(call: Call, store: Store) -> None:
 
 def _matters(call: Call, origin: FrameType, attribute: str) -> bool:
     code = origin.f_code
+    if attribute in FORWARD_HOOKS and (origin.f_globals.get("__name__"), code.co_name) in hooks.private:
+        return False
     known = facts.known_store(str(origin.f_globals.get("__name__")), code.co_qualname, attribute)
     if known.matters in (facts.always, facts.never):
         return known.matters is facts.always

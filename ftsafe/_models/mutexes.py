@@ -4,23 +4,18 @@ They matter twice. State that is touched only under one needs no turn. And a cal
 that the call in its way is about to take, as in double-checked locking. That wait then goes into the wait-for graph.
 """
 
-import sys
-import threading
 from _thread import get_ident
 from inspect import CO_GENERATOR
 from time import monotonic
-from types import CodeType, FrameType, FunctionType, MethodDescriptorType, MethodType
+from types import CodeType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any, NamedTuple
 
-from ftsafe._code.bytecode import read
-from ftsafe._code.resolver import value_of
+from ftsafe._code.held import held_by_callers, is_exclusive, is_locked
 from ftsafe._overrides.propagation import Work
 from ftsafe._sync.claims import Wait
 from ftsafe._sync.waits import graph
 
-_LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 TAKING, LEAVING = ("acquire", "__enter__"), ("release", "__exit__")
-_SEMAPHORES = (threading.Semaphore, threading.BoundedSemaphore)
 _SECONDS_BETWEEN_LOOKS = 0.005
 WAITS = {"get", "put", "wait", "wait_for", "join", "result", "recv", "send"}
 """The methods of queues, barriers, futures and pipes that may wait for another thread."""
@@ -41,13 +36,6 @@ def note_taking(taken: list[Taken], mutex: Any, name: str, code: CodeType, timeo
     taken.append(Taken(get_ident(), mutex, names, monotonic() + timeout if timeout >= 0 else float("inf")))
 
 
-def mutex_behind(value: Any) -> Any:
-    """Return a lock or a semaphore itself, or a Condition's lock, or None."""
-    if issubclass(type(value), threading.Condition):
-        value = getattr(vars(value).get("acquire"), "__self__", None)
-    return value if type(value) in (_LOCK, _RLOCK, *_SEMAPHORES) else None
-
-
 def is_a_wait(callee: Any) -> bool:
     function: Any = callee.__func__ if type(callee) is MethodType else callee
     if type(function) not in (FunctionType, MethodDescriptorType) or function.__name__ not in WAITS:
@@ -65,37 +53,22 @@ def leave(taken: list[Taken], mutex: Any = None, name: str = "") -> None:
 
 
 def held(taken: list[Taken]) -> list[Taken]:
-    """Return the locks that the calling thread holds. A semaphore may let others in too."""
-    return [each for each in _own(taken) if type(each.mutex) not in _SEMAPHORES]
+    """Return the locks that the calling thread holds."""
+    return [each for each in _own(taken) if is_exclusive(each.mutex)]
 
 
 def _own(taken: list[Taken]) -> list[Taken]:
     thread, now = get_ident(), monotonic()
-    return [each for each in taken.copy() if each.thread == thread and now < each.deadline and _is_locked(each.mutex)]
-
-
-def _is_locked(mutex: Any) -> bool:
-    return type(mutex) in _SEMAPHORES or bool(mutex.locked() if type(mutex) is _LOCK else mutex._is_owned())
+    return [each for each in taken.copy() if each.thread == thread and now < each.deadline and is_locked(each.mutex)]
 
 
 def _blocked_on(mutex: Any, others: list[Taken]) -> set[int]:
     """Return the threads that cannot move until the caller, which has `mutex`, lets it go."""
     now = monotonic()
     threads = {each.thread for each in others if each.mutex is mutex and now < each.deadline} - graph.waits.keys()
-    if type(mutex) in _SEMAPHORES and len(threads) > len(mutex._cond._waiters):  # some of them have it too
+    if not is_exclusive(mutex) and len(threads) > len(mutex._cond._waiters):  # some of them have it too
         return set()
     return threads
-
-
-def _held_by_callers() -> list[Any]:
-    """Return the mutexes that this thread has taken in any of its frames, those outside the call included."""
-    found = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if not str(frame.f_globals.get("__name__")).startswith("ftsafe._"):
-            found += [mutex_behind(value_of(each, frame)) for each in read(frame.f_code).locks_at(frame.f_lasti)]
-        frame = frame.f_back
-    return [mutex for mutex in found if mutex is not None and _is_locked(mutex)]
 
 
 class WaitWithMutexes(Wait):
@@ -106,7 +79,7 @@ class WaitWithMutexes(Wait):
 
     def sleep(self, seconds: float) -> None:
         if self._held is None:
-            self._held = [*(each.mutex for each in _own(self.taken)), *_held_by_callers()]
+            self._held = [*(each.mutex for each in _own(self.taken)), *held_by_callers()]
         if not self._held:
             super().sleep(seconds)
             return

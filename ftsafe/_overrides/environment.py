@@ -14,6 +14,7 @@ from ftsafe._overrides.propagation import HeldBlock
 from ftsafe._overrides.real_environment import export, real_environment, withdraw
 from ftsafe._sync.lock import Lock
 from ftsafe._sync.modes import Values
+from ftsafe._sync.request import Scope
 
 Wish = Mapping[str, str] | None
 """The variables that a block sets, or None for a block that clears them all."""
@@ -53,6 +54,21 @@ def private_environment(names: Collection[str] | None) -> AbstractContextManager
     return _layered(layer)
 
 
+def own_environment(scope: Scope, values: Mapping[str, str | None] | None = None) -> None:
+    """Give `scope` a private layer with these `values`, or else with a copy of all that the caller sees."""
+    layer = Layer(values is None, is_exported=False)
+    if is_layered():
+        encode_name, encode = os.environ.encodekey, os.environ.encodevalue
+        if values is None:
+            layer.values = vars(os.environ)["_data"].copy()
+        else:
+            layer.values = {
+                encode_name(name): None if value is None else encode(value) for name, value in values.items()
+            }
+    scope.values[KEY] = (layer, *own_layers())
+    _keep_open(layer, scope)
+
+
 def is_private(names: Collection[str] | None) -> bool:
     """Say whether the calling request keeps `names` (None: every variable) from the real environment."""
     layers = map(layer_over, [None] if names is None else map(os.environ.encodekey, names))
@@ -62,8 +78,12 @@ def is_private(names: Collection[str] | None) -> bool:
 @contextmanager
 def _layered(layer: Layer) -> Iterator[Overrides]:
     with Overrides({KEY: (layer, *own_layers())}) as scope:
-        scope.on_close(lambda: setattr(layer, "is_open", False))
-        real_environment.use_for(scope)
-        if is_layered():
-            in_front.use_for(scope)
+        _keep_open(layer, scope)
         yield scope
+
+
+def _keep_open(layer: Layer, scope: Scope) -> None:
+    scope.on_close(lambda: setattr(layer, "is_open", False))
+    real_environment.use_for(scope)
+    if is_layered():
+        in_front.use_for(scope)

@@ -41,6 +41,20 @@ _FROM_A_HOLDER = Block()
 _FROM_A_HOLDER.is_open, _FROM_A_HOLDER.concerns_backward = True, False
 
 
+class _Jobs:
+    """For `_settings.flows`, which has to know where each piece of handed-off work begins and ends."""
+
+    wrap: Callable[[Function, bool], Function] | None = None
+    """Is given the work, and whether it is a pool's worker."""
+    after_a_wait: Callable[[], object] = staticmethod(bool)
+
+    def __call__(self, work: Function, *, is_a_worker: bool = False) -> Function:
+        return work if (wrap := self.wrap) is None else wrap(work, is_a_worker)
+
+
+jobs = _Jobs()
+
+
 def carry(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Return `function` bound to the caller's blocks and locks: wherever it runs, it has those that are still open."""
     if not callable(function):
@@ -136,11 +150,13 @@ class Work:
 def _start(start: Function) -> Function:
     def start_thread(thread: Thread, *args: Any, **kwargs: Any) -> Any:
         # Even with nothing to inherit: from 3.14 a thread may get a copy of the context, and so of its locks.
-        if not request.current() or thread.ident is not None:
+        if not (request.current() or jobs.wrap) or thread.ident is not None:
             return start(thread, *args, **kwargs)
         # A pool's worker, or a subclass such as a progress bar's monitor, is there to stay.
-        is_one_job = getattr(thread, "_target", None) and not _caller((__name__, "threading")).startswith(POOLS)
-        own_run, run = vars(thread).get("run"), (_once_under if is_one_job else under)(inherited(), thread.run)
+        is_a_worker = _caller((__name__, "threading")).startswith(POOLS)
+        is_one_job = getattr(thread, "_target", None) and not is_a_worker
+        own_run, run = vars(thread).get("run"), jobs(thread.run, is_a_worker=is_a_worker)
+        run = (_once_under if is_one_job else under)(inherited(), run) if request.current() else run
 
         def restore() -> None:
             if own_run is None:
@@ -165,7 +181,10 @@ def _start(start: Function) -> Function:
 def _submit(submit: Function) -> Function:
     def submit_task(pool: object, task: Function, /, *args: Any, **kwargs: Any) -> Any:
         # ThreadPool shares these methods with the process pool, whose tasks are pickled.
-        if not request.current() or not (isinstance(pool, ThreadPool) or _runs_in_this_interpreter(pool)):
+        if not (isinstance(pool, ThreadPool) or _runs_in_this_interpreter(pool)):
+            return submit(pool, task, *args, **kwargs)
+        task = jobs(task)
+        if not request.current():
             return submit(pool, task, *args, **kwargs)
         work = Work(workers=getattr(pool, "_threads", ()) if getattr(pool, "_max_workers", 0) == 1 else ())
         task = work.running((under if isinstance(pool, ThreadPool) else _once_under)(inherited(), task))
@@ -186,10 +205,13 @@ def _runs_in_this_interpreter(pool: object) -> bool:
 
 def _join(join: Function) -> Function:
     def join_thread(thread: Thread, timeout: float | None, *args: Any, **kwargs: Any) -> Any:
-        if not thread.is_alive():  # another thread may have its id by now
-            return join(thread, timeout, *args, **kwargs)
-        with waiting_for(Work(thread.ident), timeout):
-            return join(thread, timeout, *args, **kwargs)
+        try:
+            if not thread.is_alive():  # another thread may have its id by now
+                return join(thread, timeout, *args, **kwargs)
+            with waiting_for(Work(thread.ident), timeout):
+                return join(thread, timeout, *args, **kwargs)
+        finally:
+            jobs.after_a_wait()
 
     return join_thread
 
@@ -203,6 +225,7 @@ def _result(result: Function) -> Function:
                 return result(future, timeout, *args, **kwargs)
         finally:
             del future  # its exception's traceback holds this frame
+            jobs.after_a_wait()
 
     return wait_for_result
 
@@ -242,10 +265,11 @@ def _in_a_worker(run_sync: Function) -> Function:
     def run_in_a_worker(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         def run(*args: Any) -> Any:
             with request.on_this_thread(request.current()):
-                return function(*args)
+                return job(*args)
 
+        job = jobs(function)
         is_needed = any(isinstance(block, Scope) and block.in_other_threads for block in request.current())
-        return run_sync(run if is_needed else function, *args, **kwargs)
+        return run_sync(run if is_needed else job, *args, **kwargs)
 
     return run_in_a_worker
 

@@ -61,6 +61,10 @@ class Block:
                 steps.callback(step)
 
 
+NO_REQUEST = Block()
+"""It is never open. Work that is handed off in its sight is nobody's."""
+
+
 class Scope(Block):
     """A block of values for `lookup`.
 
@@ -149,7 +153,7 @@ def current() -> Stack:
 def seeing(stack: Stack) -> Iterator[None]:
     """Make `stack` all that the caller sees, for the length of the block."""
     before = blocks.get()
-    blocks.set(stack)
+    blocks.set(stack := stack or (NO_REQUEST,))
     try:
         with on_this_thread(stack):
             yield

@@ -6,7 +6,7 @@ from the process's, which is the construction window.
 """
 
 from _thread import get_ident
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,12 +20,29 @@ from ftsafe._overrides.proxies import unproxied
 from ftsafe._sync.request import lookup
 from ftsafe._torch.dtype_rules import call_under, rule_for
 
-_KEY = "default dtype"
+KEY, PRIVATE = "default dtype", "a scope for the default dtype"
 _DEFAULTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SPELLINGS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 _process_default = unproxied(torch._C.get_default_dtype)
+_stock_set = unproxied(torch._C._set_default_dtype)
 _stock_range = unproxied(torch.range)
 _stock_nested_tensor = unproxied(torch._C._nested.nested_tensor)
+
+
+class Own:
+    """A request's default."""
+
+    def __init__(self, dtype: Any) -> None:
+        self.dtype, self.is_used = dtype, False
+
+    def set(self, dtype: Any) -> None:
+        if not can_be_the_default(dtype):
+            _stock_set(dtype)  # raises torch's own error
+        self.dtype = dtype
+
+
+def can_be_the_default(dtype: object) -> bool:
+    return isinstance(dtype, torch.dtype) and dtype in _DEFAULTABLE
 
 
 @decorating
@@ -41,7 +58,7 @@ def default_dtype(dtype: Any) -> Iterator[None]:
     if isinstance(dtype, str):
         name = dtype.strip().lower().removeprefix("torch.")
         parsed = vars(torch).get(_SPELLINGS.get(name, name))
-    if not isinstance(parsed, torch.dtype) or parsed not in _DEFAULTABLE:
+    if not can_be_the_default(parsed):
         raise ValueError(f"a default dtype must be float16, bfloat16, float32 or float64, not {dtype!r}")
     with private_default_dtype(parsed) as scope:
         scope.reaches_callers = False
@@ -51,21 +68,18 @@ def default_dtype(dtype: Any) -> Iterator[None]:
 @contextmanager
 def private_default_dtype(dtype: Any = None) -> Iterator[Overrides]:
     """Keep this request's calls of `torch.set_default_dtype` to itself, and undo them at the end."""
-    stock_set, mode = unproxied(torch._C._set_default_dtype), _Emulation()
+    mode, own = _Emulation(), Own(None)
 
     def set_own(new: Any) -> None:
-        if not isinstance(new, torch.dtype) or new not in _DEFAULTABLE:
-            stock_set(new)  # raises torch's own error
-        scope.values[_KEY] = new
+        own.set(new)
+        scope.values[KEY] = own
         if new is _process_default() and dtype is None:
             mode.leave()
         else:
-            scope.override(torch.Tensor, "__new__", staticmethod(_new_tensor))
-            scope.override(torch._C._nested, "nested_tensor", _new_nested_tensor)
-            scope.override(torch, "range", _range)
+            _override_constructors(scope)
             mode.join()
 
-    with Overrides(in_other_threads=_emulating) as scope:
+    with Overrides({PRIVATE: True}, in_other_threads=emulating) as scope:
         scope.override(torch._C, "_set_default_dtype", set_own)
         scope.override(torch, "get_default_dtype", _request_default)
         try:
@@ -76,17 +90,39 @@ def private_default_dtype(dtype: Any = None) -> Iterator[Overrides]:
             mode.leave()
 
 
+def put_in_place(scope: Overrides, own: Own) -> None:
+    """The same for a scope that is open already. Its threads also have to be `emulating`."""
+    scope.values[KEY] = own
+    scope.override(torch._C, "_set_default_dtype", own.set)
+    scope.override(torch, "get_default_dtype", _request_default)
+    _override_constructors(scope)
+
+
+def _override_constructors(scope: Overrides) -> None:
+    scope.override(torch.Tensor, "__new__", staticmethod(_new_tensor))
+    scope.override(torch._C._nested, "nested_tensor", _new_nested_tensor)
+    scope.override(torch, "range", _range)
+
+
+def watch_use() -> Callable[[], bool]:
+    """Return a function that says whether the caller's default has been used since. The process's cannot tell."""
+    if (own := lookup(KEY)) is None:
+        return lambda: True
+    own.is_used = False
+    return lambda: own.is_used
+
+
 def warm_device_constructors() -> None:
     """torch caches the factories that `with torch.device(...)` affects. The cache must not capture a proxy."""
     _device_constructors()
 
 
 def _request_default() -> Any:
-    return lookup(_KEY) or _process_default()
+    return _process_default() if (own := lookup(KEY)) is None else own.dtype
 
 
 @contextmanager
-def _emulating() -> Iterator[None]:
+def emulating() -> Iterator[None]:
     mode = _Emulation()
     try:
         mode.join()
@@ -104,9 +140,11 @@ class _Emulation(TorchFunctionMode):
         self._has_joined = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if rule_for(getattr(function, "__name__", ""))[1] is None or (dtype := lookup(_KEY)) is None:
+        if rule_for(getattr(function, "__name__", ""))[1] is None or (own := lookup(KEY)) is None:
             return function(*args, **kwargs) if kwargs else function(*args)
-        return call_under(dtype, _process_default(), function, args, kwargs or {})
+        if not own.is_used:
+            own.is_used = True
+        return call_under(own.dtype, _process_default(), function, args, kwargs or {})
 
     def join(self) -> None:
         if not self._has_joined and self._thread == get_ident():

@@ -64,10 +64,26 @@ _sources = {"random": _python}
 
 def private_once_seeded(scope: Overrides) -> None:
     scope.values[_KEY] = _Generators()
-    if "numpy" in sys.modules and "numpy" not in _sources:
-        _sources.setdefault("numpy", _numpy())
-    for source in _sources.copy().values():
-        scope.override(source.module, "seed", partial(_seed, source))
+    for library in filter(sys.modules.__contains__, ("random", "numpy")):
+        scope.override(_source(library).module, "seed", partial(_seed, library))
+
+
+def _source(library: str) -> _Source:
+    return _sources.get(library) or _sources.setdefault(library, _numpy())
+
+
+def new_generator(library: str) -> Any:
+    return _source(library).make()
+
+
+def put_in_place(scope: Overrides, library: str, own: Any, *, but_for: str = "") -> None:
+    """Have the scope's request call the methods of `own` wherever it names a function of the global generator."""
+    source = _source(library)
+    for module, name, method in source.holders():
+        if method != but_for:
+            scope.override(module, name, getattr(own, method))
+    if source is not _python:
+        scope.override(source.module.mtrand, "_rand", own)  # where scikit-learn and SciPy look for it
 
 
 def _numpy() -> _Source:
@@ -78,13 +94,10 @@ def _numpy() -> _Source:
     return _Source(numpy_random, methods, kind)
 
 
-def _seed(source: _Source, *args: Any, **kwargs: Any) -> None:
+def _seed(library: str, *args: Any, **kwargs: Any) -> None:
     scope = block_with(_KEY)
     if not isinstance(scope, Overrides):  # another thread has just closed it
         return
-    (own := source.make()).seed(*args, **kwargs)
-    scope.values[_KEY].by_source[source] = own
-    for module, name, method in source.holders():
-        scope.override(module, name, getattr(own, method))
-    if source is not _python:
-        scope.override(source.module.mtrand, "_rand", own)  # where scikit-learn and SciPy look for it
+    (own := new_generator(library)).seed(*args, **kwargs)
+    scope.values[_KEY].by_source[_source(library)] = own
+    put_in_place(scope, library, own)

@@ -5,7 +5,7 @@ its own: `rng_kernels` hands it to every random op, and torch's seeding function
 """
 
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -34,24 +34,32 @@ def rng(seed: int) -> Iterator[Any]:
     which compiles once more inside it. A `generator=` that you pass stays yours. Work that the block hands to other
     threads shares its stream, so give each task a block of its own.
     """
-    seed = _whole_number(seed)
-    generator = torch.Generator(device="cpu").manual_seed(seed)
-    _make_default_generator_request_aware()
-    values: dict[Hashable, Any] = {GENERATOR: generator, PRIVATELY: privately}
-    with Overrides(values, in_other_threads=drawing_privately) as scope, drawing_privately():
+    stream = Stream(whole_number(seed, "rng"))
+    with Overrides(in_other_threads=drawing_privately) as scope, drawing_privately():
         scope.lasts, scope.reaches_callers = True, False
         private_once_seeded(scope)
-        scope.override(torch.random, "default_generator", generator)
-        DeviceGenerators(seed).put_in_place(scope)
-        yield generator
+        stream.put_in_place(scope)
+        yield stream.generator
 
 
-def _whole_number(seed: Any) -> int:
+class Stream:
+    def __init__(self, seed: int) -> None:
+        self.generator, self._on_devices = torch.Generator(device="cpu").manual_seed(seed), DeviceGenerators(seed)
+
+    def put_in_place(self, scope: Overrides) -> None:
+        """The scope's threads also have to be `drawing_privately`."""
+        _make_default_generator_request_aware()
+        scope.values.update({GENERATOR: self.generator, PRIVATELY: privately})
+        scope.override(torch.random, "default_generator", self.generator)
+        self._on_devices.put_in_place(scope)
+
+
+def whole_number(seed: Any, caller: str) -> int:
     try:
         number = int(seed) if isinstance(seed, str) else operator.index(seed)
     except (TypeError, ValueError) as error:
         pass_on_interruption(error)
-        raise TypeError(f"rng() takes a whole number as its seed, not {seed!r}") from None
+        raise TypeError(f"{caller}() takes a whole number as its seed, not {seed!r}") from None
     if not -(2**63) <= number < 2**64:
         raise ValueError(f"a seed must fit in 64 bits, and {number} does not")
     return number

@@ -23,7 +23,7 @@ _CPU = torch.device("cpu")
 _entropy = SystemRandom()
 
 
-class _State:
+class State:
     """Compared without an op, which a dispatch mode would see."""
 
     def __init__(self, generator: Any) -> None:
@@ -33,7 +33,7 @@ class _State:
             self.bytes = ctypes.string_at(self.address, self.tensor.numel())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _State) and self.bytes == other.bytes
+        return isinstance(other, State) and self.bytes == other.bytes
 
 
 class _Recording(View):
@@ -53,7 +53,7 @@ class Generators(Staged):
         self._do_recordings_draw = False
 
     def read(self) -> Values:
-        return {device: _State(generator) for device, generator in self._find().items()}
+        return {device: State(generator) for device, generator in self._find().items()}
 
     def write(self, values: Values) -> None:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
@@ -73,7 +73,7 @@ class Generators(Staged):
         if self._do_recordings_draw and (recordings := self._recordings_inside(view, device)):
             with patching:
                 generator = self._find()[device]
-                if _State(generator) in [recording.first_values.get(device) for recording in recordings]:
+                if State(generator) in [recording.first_values.get(device) for recording in recordings]:
                     _move_elsewhere(generator, device)
         return function(*args, **kwargs)
 
@@ -83,7 +83,7 @@ class Generators(Staged):
             is_taken = view.first_values[device] in [other.first_values.get(device) for other in others]
             if is_taken and device in view.devices:  # type: ignore[attr-defined]
                 _move_elsewhere(generator, device)
-                view.first_values = view.first_values | {device: _State(generator)}
+                view.first_values = view.first_values | {device: State(generator)}
 
     def _recordings_inside(self, view: View | None, device: Hashable) -> list[_Recording]:
         views = self.views.copy()
@@ -97,8 +97,8 @@ def _move_elsewhere(generator: Any, device: Any) -> None:
     if device.type == "cuda":
         generator.set_offset((generator.get_offset() + 4 * _entropy.getrandbits(56)) % 2**62)
         return
-    before = _State(generator)
-    after = _State(generator.manual_seed(_entropy.getrandbits(63)))
+    before = State(generator)
+    after = State(generator.manual_seed(_entropy.getrandbits(63)))
     if device == _CPU:
         ctypes.memmove(after.address, before.address, 8)  # the seed, which is only a note there
         generator.set_state(after.tensor)

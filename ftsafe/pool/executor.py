@@ -12,7 +12,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import torch
 
 from ftsafe._devices.oom import in_flight_counters
-from ftsafe._overrides.propagation import inherited
+from ftsafe._overrides.propagation import inherited, jobs
 from ftsafe._sizes import parse_count, parse_size
 from ftsafe.pool.devices import Device, DeviceStats, Lane, PoolTask, byte_limits, matching, worker_counts
 from ftsafe.pool.janitor import Janitor
@@ -128,7 +128,9 @@ class DevicePool(Executor):
     ) -> PoolTask:
         if nbytes is None:
             nbytes = _bytes_in(args, kwargs) if self._has_budget else 0
-        task: PoolTask = Task(self._scheduler, lane, nbytes, (fn, args, kwargs, current_modes(), inherited(), after))
+        task: PoolTask = Task(
+            self._scheduler, lane, nbytes, (jobs(fn), args, kwargs, current_modes(), inherited(), after)
+        )
         if not self._scheduler.is_closed:  # a broken device would raise its own error, not the pool's
             task.origins = origins_of(lane.accelerators, (args, kwargs))
         self._scheduler.submit(task)

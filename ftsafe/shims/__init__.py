@@ -25,6 +25,7 @@ _LIBRARIES = (
     "deepspeed",
     "triton",
     "tqdm",
+    "whisper",
 )
 SHIMS: tuple[Shim, ...] = tuple(shim for name in _LIBRARIES for shim in import_module(f"{__name__}.{name}").SHIMS)
 

@@ -5,7 +5,7 @@ import copy
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 
 import pytest
 import transformers
@@ -14,7 +14,7 @@ import ftsafe
 from ftsafe._sync import waits
 from ftsafe.shims.transformers import shared_processor
 from ftsafe.stress.scenarios._languages import nllb_tokenizer, whisper_tokenizer
-from support import LIMIT, elsewhere, printed, spawn, wait_until
+from support import LIMIT, elsewhere, spawn, wait_until
 
 pytestmark = [pytest.mark.every_stack, pytest.mark.filterwarnings("error::ftsafe.FtsafeWarning")]
 SHIMS = ["tokenizers", "transformers.shared_tokenizer", "transformers.shared_processor"]
@@ -42,26 +42,45 @@ def language_of(tokenizer, ids):
     return tokenizer.convert_ids_to_tokens(ids[0])
 
 
-def test_the_manuals_recipe_keeps_each_requests_source_and_target(protected, nllb):
+def test_requests_keep_their_source_and_target_and_run_together(protected, nllb):
     all_set = threading.Barrier(len(LANGUAGES), timeout=LIMIT)
 
-    class Meeting(type(nllb)):
-        def __call__(self, *args, **kwargs):
-            all_set.wait()
-            return super().__call__(*args, **kwargs)
-
-    with suppress(TypeError):  # transformers 4 refuses it
-        assert nllb("a", src_lang="fra_Latn") == nllb("a")
-    nllb.__class__ = Meeting
-    exec(printed("serving", "mine.src_lang"), recipe := {"ftsafe": ftsafe, "tokenizer": nllb})
-
     def encode(source, target):
-        encoded = recipe["encode"]("a b", "c", source, target)
+        nllb.src_lang, nllb.tgt_lang = source, target
+        all_set.wait()
+        together = nllb(Meeting(["a b"]))
+        encoded = nllb("a b", text_target="c")
+        assert (nllb.src_lang, nllb.tgt_lang, together.input_ids[0]) == (source, target, encoded.input_ids)
         return language_of(nllb, encoded.input_ids), language_of(nllb, encoded.labels)
+
+    class Meeting(list):
+        has_met = False
+
+        def __len__(self):
+            if not self.has_met:
+                self.has_met = all_set.wait() is not None
+            return super().__len__()
 
     with ThreadPoolExecutor(len(LANGUAGES)) as pool:
         assert list(pool.map(encode, LANGUAGES, LANGUAGES[::-1])) == list(zip(LANGUAGES, LANGUAGES[::-1], strict=True))
-    assert nllb.src_lang == "eng_Latn"
+    assert language_of(nllb, nllb("a").input_ids) == nllb.src_lang in LANGUAGES
+
+
+@pytest.mark.parametrize("by_prompt_ids", [False, True])
+def test_tasks_keep_whispers_language_for_their_workers(protected, tmp_path, by_prompt_ids):
+    tokenizer = whisper_tokenizer(tmp_path)
+
+    async def request(language, both_set):
+        (tokenizer.get_decoder_prompt_ids if by_prompt_ids else tokenizer.set_prefix_tokens)(language=language)
+        await both_set.wait()
+        return (await asyncio.to_thread(tokenizer, "a")).input_ids
+
+    async def main(*languages):
+        both_set = asyncio.Barrier(len(languages))
+        return await asyncio.gather(*(request(language, both_set) for language in languages))
+
+    alone = [*asyncio.run(main("french")), *asyncio.run(main("german"))]
+    assert asyncio.run(main("french", "german")) == alone and alone[0] != alone[1]
 
 
 def test_a_method_that_sets_a_language_and_uses_it_is_one_call(protected, nllb):
@@ -100,33 +119,6 @@ def test_prompt_ids_beside_plain_calls(protected, tmp_path):
     with ThreadPoolExecutor(len(requests)) as pool:
         list(pool.map(ask, range(len(requests))))
     assert tokenizer("a").input_ids[:-2] == tokenizer.prefix_tokens
-
-
-def test_a_language_that_another_thread_replaced_is_reported_once(protected, nllb):
-    def overtaken():
-        nllb.src_lang = "fra_Latn"
-        elsewhere(setattr, nllb, "src_lang", "deu_Latn")
-        return language_of(nllb, nllb("a").input_ids)
-
-    with pytest.warns(ftsafe.FtsafeWarning, match="src_lang to 'fra_Latn'.*'deu_Latn'.*per_thread") as caught:
-        assert [overtaken(), overtaken()] == ["deu_Latn"] * 2  # as on stock
-    assert [warning.filename for warning in caught] == [__file__]
-
-
-def test_so_is_one_that_another_task_replaced(protected, tmp_path):
-    tokenizer = whisper_tokenizer(tmp_path)
-
-    async def request(language, both_set):
-        tokenizer.set_prefix_tokens(language=language)
-        await both_set.wait()
-        await asyncio.to_thread(tokenizer, "a")
-
-    async def main():
-        both_set = asyncio.Barrier(2)
-        await asyncio.gather(request("french", both_set), request("german", both_set))
-
-    with pytest.warns(ftsafe.FtsafeWarning, match="language to 'french'.*'german'"):
-        asyncio.run(main())
 
 
 def test_a_language_set_for_everyone_is_seen_by_everyone(either, tmp_path):

@@ -41,8 +41,8 @@ SHIMS: tuple[Shim, ...] = (
     ),
     Shim(
         "accelerate.accumulation",
-        ("accelerate.accelerator",),
-        "Accelerators in two threads silently share one gradient-accumulation state; this warns once.",
+        ("accelerate.accelerator", "transformers.training_args"),
+        "Accelerators and Trainers in two threads get each other's precision and gradient accumulation.",
     ),
     Shim(
         "accelerate.zero3_switch",

@@ -149,7 +149,7 @@ def own_state(accelerator: Any, trainer: Any = None) -> Iterator[None]:
             gradient = _use_of(vars(accelerator.gradient_state))
             if trainer is not None:
                 if _has_rival(gradient, accelerator):
-                    gradient = _use_of(_move(holders, gradient.state, _at_rest(gradient.state)))
+                    gradient = _use_of(_move(holders, gradient.state, at_rest(gradient.state)))
                 gradient.trainers[call] = id(accelerator)
                 call.on_close(lambda: gradient.trainers.pop(call, None))
             _open(call, dicts | {GRADIENT: gradient.state})
@@ -199,7 +199,7 @@ def _has_rival(gradient: _Use, accelerator: object) -> bool:
     return any(call.thread != thread and other != id(accelerator) for call, other in gradient.trainers.copy().items())
 
 
-def _at_rest(gradient: State) -> State:
+def at_rest(gradient: State) -> State:
     """Return a gradient state with the same settings, and in no step and no data loader."""
     return gradient | {"sync_gradients": True, "_dataloader_references_ref": [None]}
 

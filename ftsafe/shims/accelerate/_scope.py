@@ -7,10 +7,7 @@ import accelerate.state  # noqa: F401 (the views find it in sys.modules)
 from ftsafe._overrides.decorators import decorating
 from ftsafe._overrides.environment import private_environment
 from ftsafe._overrides.overrides import Overrides
-from ftsafe.shims.accelerate._views import KINDS, VIEW, View, slots
-
-# transformers' TrainingArguments hands these to the Accelerator that it is about to make.
-_VARIABLES = ("ACCELERATE_MIXED_PRECISION", "ACCELERATE_DYNAMO_BACKEND", "ACCELERATE_DYNAMO_MODE")
+from ftsafe.shims.accelerate._views import KINDS, VARIABLES, VIEW, View, slots
 
 
 @decorating
@@ -22,7 +19,7 @@ def accelerator_scope() -> Iterator[None]:
     the compiler are private too; a `torch.distributed` process group is not. Add `rng` for a private random stream.
     """
     view = View({kind: {} for kind in KINDS})
-    with Overrides({VIEW: view}) as scope, private_environment(_VARIABLES) as environment:
+    with Overrides({VIEW: view}) as scope, private_environment(VARIABLES) as environment:
         scope.reaches_callers = environment.reaches_callers = False
         slots.use_for(scope)
         yield

@@ -13,6 +13,8 @@ from ftsafe._sync.request import WhileInUse, lookup
 
 PARTIAL, ACCELERATOR, GRADIENT = KINDS = ("PartialState", "AcceleratorState", "GradientState")
 VIEW = "accelerate's state"
+# transformers' TrainingArguments hands these to the Accelerator that it is about to make.
+VARIABLES = ("ACCELERATE_MIXED_PRECISION", "ACCELERATE_DYNAMO_BACKEND", "ACCELERATE_DYNAMO_MODE")
 State = dict[str, Any]
 
 
@@ -47,11 +49,6 @@ def state_class(kind: str) -> Any:
 def visible(kind: str) -> State:
     shared: State = state_class(kind)._shared_state
     return shared
-
-
-def is_process_wide(kind: str, state: object) -> bool:
-    held = vars(state_class(kind))["_shared_state"]
-    return vars(state) is (_process.dicts[kind] if isinstance(held, _Slot) else held)
 
 
 class _Slot:

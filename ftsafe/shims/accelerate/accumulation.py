@@ -1,48 +1,73 @@
-"""All Accelerators share one gradient-accumulation state, so two that train at once step at each other's moments.
+"""All Accelerators share one precision and one gradient accumulation, so two that train at once get each other's.
 
-Giving each thread its own would change what the API means, so that is opt-in (`ftsafe.accelerator_scope`). This
-shim only warns.
+A request that makes an Accelerator or TrainingArguments while another that has is still open gets a state of its own,
+which begins as the process's was before any of them. An `isolated` block gets a fresh one.
 """
 
-import threading
-import warnings
+import os
+import sys
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
-from weakref import ref
+from typing import Any, NamedTuple
 
-from ftsafe._errors import FtsafeWarning
-from ftsafe._patching.patch import Function, Patch, expect
-from ftsafe.shims.accelerate._views import GRADIENT, is_process_wide
+from ftsafe._overrides.environment import own_environment
+from ftsafe._patching.patch import Function, Patch
+from ftsafe._settings.callers import Spelling
+from ftsafe._settings.flows import Flow, flows_here, follow_flows
+from ftsafe._settings.resources import Private, Resource
+from ftsafe._sync.lock import EXCLUSIVE
+from ftsafe._sync.request import Block, block_with
+from ftsafe.shims.accelerate._owners import at_rest, building
+from ftsafe.shims.accelerate._views import GRADIENT, KINDS, VARIABLES, VIEW, State, View, slots, visible
 
 
-class _Watch:
-    def __init__(self) -> None:
-        self._last: tuple[threading.Thread, ref[Any]] | None = None
-        self._has_warned = False
+class _Snapshot(NamedTuple):
+    dicts: dict[str, State]
+    variables: dict[str, str | None]
 
-    def watching(self, stock: Function) -> Function:
-        def do_sync(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self._has_warned and is_process_wide(GRADIENT, accelerator.gradient_state):
-                self._note(accelerator)
-            return stock(accelerator, *args, **kwargs)
 
-        return do_sync
+class _OwnState(Private):
+    def __init__(self, before: _Snapshot | None) -> None:
+        dicts = {kind: before.dicts[kind].copy() if before else {} for kind in KINDS}
+        self._view, self._before = View(dicts | {GRADIENT: dicts[GRADIENT] and at_rest(dicts[GRADIENT])}), before
 
-    def _note(self, accelerator: Any) -> None:
-        last, self._last = self._last, (threading.current_thread(), ref(accelerator))
-        # A main thread that trained earlier is alive whether or not it has finished: it counts when it comes back.
-        if last is None or last[0] in (threading.current_thread(), threading.main_thread()) or not last[0].is_alive():
-            return
-        if last[1]() not in (None, accelerator):
-            self._has_warned = True
-            warnings.warn(
-                "Accelerators in two threads share one gradient-accumulation state, so optimizer steps may be added "
-                "or lost. Make and use each inside `with ftsafe.accelerator_scope():`.",
-                FtsafeWarning,
-                stacklevel=5,
-            )
+    def put_in_place(self, flow: Flow) -> None:
+        flow.values[VIEW] = self._view
+        slots.use_for(flow)
+        if self._before:  # a block has all of the environment
+            own_environment(flow, self._before.variables)
+
+
+class _AcceleratesState(Resource):
+    _before: _Snapshot | None = None
+
+    def make_private(self) -> Private:
+        return _OwnState(None if any(flow.keeps(self.spelling.name) for flow in flows_here()) else self._before)
+
+    def watch(self) -> Callable[[], bool]:
+        return lambda: True  # an Accelerator is made to be used by its own objects, and never for the others
+
+    def is_given_by(self, block: Block) -> bool:
+        return VIEW in block.values
+
+    def building(self, stock: Function) -> Function:
+        def build(*args: Any, **kwargs: Any) -> Any:
+            with building.hold(EXCLUSIVE, "setting accelerate up"):
+                if not self.is_held() and block_with(VIEW) is None:
+                    dicts = {kind: dict(visible(kind)) for kind in KINDS}
+                    self._before = _Snapshot(dicts, {name: os.environ.get(name) for name in VARIABLES})
+                self.set(bool, may_be_for_everyone=False)
+            return stock(*args, **kwargs)
+
+        return build
+
+
+STATE = _AcceleratesState(Spelling("accelerate's state", set(), set()))
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
-    expect(module.Accelerator, "_do_sync", "gradient_state")
-    patch.wrap(module.Accelerator, "_do_sync", _Watch().watching)
+    follow_flows(patch)
+    if module.__name__ == "accelerate.accelerator":
+        patch.wrap(module.Accelerator, "__init__", STATE.building)
+    elif "accelerate.state" in sys.modules:
+        patch.wrap(module.TrainingArguments, "__post_init__", STATE.building)

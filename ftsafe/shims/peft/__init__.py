@@ -25,6 +25,11 @@ SHIMS: tuple[Shim, ...] = (
         "disable_adapter() and rescale_adapter_scale() also switch the adapter for every other thread.",
     ),
     Shim(
+        "peft.active_adapter",
+        ("peft.tuners.tuners_utils",),
+        "A request that has chosen an adapter is answered with the one that another request chose after it.",
+    ),
+    Shim(
         "peft.changes",
         ("peft.utils.save_and_load", "peft.utils.hotswap", "peft.tuners.tuners_utils"),
         "hotswap_adapter and its kin replace an adapter's weights in the middle of another thread's call.",

@@ -39,3 +39,19 @@ facts.changes["peft"] = (
     r"(add|add_weighted|load|set|delete|inject|merge|unmerge)_adapter|(en|dis)able_adapter_layers|enable_adapters"
     r"|merge_and_unload|unload|merge|unmerge|update_layer|set_requires_grad|set_scale"
 )
+
+
+def _is_active(modules: list[Any], adapter_name: Any, *more: Any, **options: Any) -> bool:
+    """The choice may still freeze or thaw weights, which no call's result depends on."""
+    choices = [
+        vars(each)[name] for each in modules for name in ("_active_adapter", "active_adapter") if name in vars(each)
+    ]
+    is_merged = any(vars(each).get("merged_adapters") for each in modules)
+    return (
+        bool(choices)
+        and not (more or options or is_merged)
+        and all(each in (adapter_name, [adapter_name]) for each in choices)
+    )
+
+
+facts.is_so_already["set_adapter"] = _is_active

@@ -71,6 +71,11 @@ SHIMS: tuple[Shim, ...] = (
         "load_state_dict, to(), train() or a change of adapter lands in the middle of another thread's call.",
     ),
     Shim(
+        "torch.settings",
+        ("torch", "numpy.random", "anyio.to_thread", "trio"),
+        "A request's seed, default dtype or hook is replaced by, or reaches, another request that sets its own.",
+    ),
+    Shim(
         "torch.functional_call",
         ("torch",),
         "Overlapping functional_call calls run with each other's weights, and leave them in the module.",

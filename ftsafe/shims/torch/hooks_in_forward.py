@@ -1,7 +1,8 @@
 """A forward walks its module's hook dicts while another thread changes them: RuntimeError, or a crash.
 
 Writers take a lock, and the walkers are recompiled to take their snapshots under it. A module without hooks
-never reaches that code, so a plain `Module.__call__` runs the same instructions as on stock.
+never reaches that code, so a plain `Module.__call__` runs the same instructions as on stock. A snapshot also leaves out
+the hooks that are other requests' own (see `torch.settings`).
 """
 
 import ast
@@ -12,6 +13,7 @@ from ftsafe._errors import ShimError
 from ftsafe._patching.patch import Function, Patch, python_function
 from ftsafe._patching.redirect import unredirected
 from ftsafe._patching.source import SourceUnusable, compile_like, verified_tree
+from ftsafe._settings import hooks as own_hooks
 from ftsafe._torch import names
 from ftsafe._torch.eager import never_compiled
 from ftsafe._torch.hook_lock import hook_lock, with_hook_lock
@@ -37,8 +39,11 @@ def _snapshot(hooks: Any, with_kwargs: Any = (), arity: int = 0) -> Any:
         return {}
     with hook_lock:
         snapshot = dict(hooks.items())
+        owners = own_hooks.among(snapshot)
         for hook_id in snapshot.keys() & with_kwargs if with_kwargs else ():
             snapshot[hook_id] = _unless_removed(snapshot[hook_id], arity)
+    for hook_id in own_hooks.hidden_among(owners) if owners else ():
+        del snapshot[hook_id]
     return snapshot
 
 

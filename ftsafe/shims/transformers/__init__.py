@@ -69,7 +69,12 @@ SHIMS: tuple[Shim, ...] = (
     Shim(
         "transformers.shared_tokenizer",
         ("transformers.tokenization_utils_base",),
-        "A shared tokenizer applies another call's truncation, padding, special-token splitting, language or task.",
+        "A shared tokenizer applies another call's truncation, padding, token splitting, side, language or task.",
+    ),
+    Shim(
+        "transformers.generation_config",
+        ("transformers.generation.configuration_utils", "transformers.modeling_utils"),
+        "A request generates with what another has since stored in the model's generation config.",
     ),
     Shim(
         "transformers.shared_processor",

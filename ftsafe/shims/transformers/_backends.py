@@ -51,6 +51,8 @@ class Lease(Lock):
         self.replacements = 0
         self.spares = _Spares()
         self.has_lent = False
+        self.has_languages = False
+        """Whether two requests have had their own."""
 
     def claim_for_user(self) -> None:
         """Before waiting for the backend: list a call that has no claim, so that the lock knows whom to wait for."""
@@ -137,13 +139,13 @@ class Call(Claim):
         self.lender = self.outer and (self.outer.lender or self.outer)
         return True
 
-    def take_spare(self, backend: Any, *, with_options: bool) -> bool | None:
+    def take_spare(self, backend: Any, *, with_options: bool, is_needed: bool = False) -> bool | None:
         """Return whether another call had replaced the post-processor, or None if there is no spare to be had."""
         lease = self.lock
         lease.before_lending()
         self._spares = spares = lease.spares
         spare = _popped(spares.idle)
-        if spare is None and _popped(spares.permits) and (spare := lease._copy(backend)) is None:
+        if spare is None and (_popped(spares.permits) or is_needed) and (spare := lease._copy(backend)) is None:
             spares.permits.clear()
         if spare is None:
             return None

@@ -1,35 +1,22 @@
-"""The language and task that multilingual tokenizers keep on themselves.
+"""The settings that a tokenizer keeps on itself: its sides and, if it is multilingual, its language and task.
 
-A method that sets them and reads them back is one call. But `tokenizer.src_lang = ...` and a later call are two, and
-setting a language for every thread is a correct use too. So that gap cannot be closed, only noticed.
+A language is kept in several attributes and in the backend's post-processor, which are set as one.
 """
 
-import sys
-from contextvars import ContextVar
-from traceback import walk_stack
 from types import FunctionType
 from typing import Any
-from weakref import ref
 
-from ftsafe._errors import warn
-from ftsafe._patching.side_table import SideTable
+from ftsafe._code.reach import reach
+from ftsafe._code.resolver import class_attribute
+from ftsafe._settings.attributes import Place
+from ftsafe._settings.callers import Spelling
 
-ATTRIBUTES = frozenset({"src_lang", "tgt_lang", "target_lang", "language", "task"})
+SIDES = frozenset({"padding_side", "truncation_side"})
+ATTRIBUTES = frozenset({"src_lang", "tgt_lang", "target_lang", "language", "task", "predict_timestamps"})
 SETTERS = frozenset(
     {"set_prefix_tokens", "set_src_lang_special_tokens", "set_tgt_lang_special_tokens", "set_target_lang"}
 )
-
-
-class _Choice:
-    """A value that a request has set, until the first call that it or its workers make."""
-
-    def __init__(self, tokenizer: object, name: str) -> None:
-        self.tokenizer, self.name, self.value = ref(tokenizer), name, getattr(tokenizer, name, None)
-        self.is_pending = True
-
-
-_choices: ContextVar[tuple[_Choice, ...]] = ContextVar("ftsafe languages", default=())
-_warned = SideTable[list[str]](list)
+LANGUAGE = Spelling("a tokenizer's language", ATTRIBUTES, ATTRIBUTES | SETTERS)
 
 
 def has_language(kind: type) -> bool:
@@ -40,25 +27,31 @@ def concerns_language(name: str, method: FunctionType) -> bool:
     return not (ATTRIBUTES | SETTERS).isdisjoint((name, *method.__code__.co_names))
 
 
-def note_choice(tokenizer: object, name: str) -> None:
-    """Call after an assignment, before other threads can change the tokenizer."""
-    kept = [each for each in _choices.get() if each.is_pending and each.tokenizer() is not None]
-    kept = [each for each in kept if each.tokenizer() is not tokenizer or each.name != name]
-    # What a constructor sets is a default, and no request's wish.
-    if all(frame.f_code.co_name != "__init__" for frame, _ in walk_stack(sys._getframe())):
-        kept.append(_Choice(tokenizer, name))
-    _choices.set(tuple(kept))
+class PostProcessor(Place):
+    """A call that has its own is lent a spare backend, and so runs beside the others."""
+
+    is_derived = True
+
+    def __init__(self, tokenizer: Any, lease: Any) -> None:
+        super().__init__(tokenizer, "post-processor")
+        self._lease = lease
+
+    def read(self) -> Any:
+        return self.owner()._tokenizer.post_processor  # type: ignore[union-attr]
+
+    def write(self, value: Any) -> None:
+        self.owner()._tokenizer.post_processor = value  # type: ignore[union-attr]
+
+    def split(self) -> None:
+        self._lease.has_languages = True
 
 
-def check_choices(tokenizer: Any) -> None:
-    """Call at the end of a call, before other threads can change the tokenizer."""
-    for choice in _choices.get():
-        if choice.is_pending and choice.tokenizer() is tokenizer:
-            choice.is_pending = False
-            if (found := getattr(tokenizer, choice.name, None)) != choice.value and not _warned[tokenizer]:
-                _warned[tokenizer].append(choice.name)
-                warn(
-                    f"This request set {choice.name} to {choice.value!r} on a shared {type(tokenizer).__name__}, but "
-                    f"another set it to {found!r} before this call, which used that. Set it on, and call, "
-                    "`ftsafe.per_thread(tokenizer).get()`."
-                )
+def places_of_language(tokenizer: Any, lease: Any, backend: Any) -> list[Place]:
+    kind = type(tokenizer)
+    stored = {store.path[0] for name in SETTERS for store in reach(kind, name).stores if len(store.path) == 1}
+    names = {*stored, *ATTRIBUTES, *(f"_{name}" for name in ATTRIBUTES)} & vars(tokenizer).keys()
+    plain = [name for name in names if not isinstance(class_attribute(kind, name), property)]
+    return [
+        *(Place(tokenizer, name) for name in plain),
+        *([] if backend is None else [PostProcessor(tokenizer, lease)]),
+    ]

@@ -7,28 +7,30 @@ So does a change of its language or task (see `_languages`).
 
 import _thread
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ftsafe._code.reach import Store, reach, uses
 from ftsafe._overrides.overrides import Overrides
-from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._patching.patch import Function, Patch, names_in
 from ftsafe._patching.side_table import SideTable
 from ftsafe._patching.subclasses import wrap_in_subclasses
+from ftsafe._settings import attributes, flows
+from ftsafe._settings.callers import Spelling, is_being_built
 from ftsafe._sync.modes import EXCLUSIVE, SHARED, Access, Mode
 from ftsafe._sync.object_locks import hold_in_blocks
 from ftsafe._sync.request import lookup
 from ftsafe.shims.transformers._backends import Call, Leases
 from ftsafe.shims.transformers._languages import (
     ATTRIBUTES,
+    LANGUAGE,
     SETTERS,
-    check_choices,
+    SIDES,
     concerns_language,
     has_language,
-    note_choice,
+    places_of_language,
 )
 
 _STEPS = {"_encode_plus", "_batch_encode_plus", "set_truncation_and_padding", "_switch_to_target_mode"}
@@ -49,6 +51,7 @@ class _Entry(NamedTuple):
     """It runs code that is not transformers', which may rely on options that it does not set itself."""
     has_language: bool = True
     """A change of language has to wait for every call, so none may go without a claim."""
+    sets_language: bool = False
 
 
 _entries = SideTable[dict[str, _Entry]](dict)
@@ -63,9 +66,9 @@ def apply(module: ModuleType, patch: Patch) -> None:
             return _in_target_mode(method, leases)
         return _with_own_options(name, method, base, leases) if _begins_a_call(kind, name, method) else None
 
-    patch.on_undo(propagation_hooks.use())  # work that a call hands to other threads is a part of it
+    flows.follow_flows(patch)
     wrap_in_subclasses(patch, base, choose, leave_out=base.__mro__[1:])
-    patch.wrap(base, "__setattr__", partial(_setting_language_alone, leases))
+    patch.wrap(base, "__setattr__", partial(_as_a_setting, leases))
     patch.on_undo(hold_in_blocks(base, lambda tokenizer: leases.of(tokenizer)[0].claims_for_a_block()))
 
 
@@ -81,8 +84,11 @@ def _begins_a_call(kind: type, name: str, method: FunctionType) -> bool:
     return not _STEPS.isdisjoint(names_in(method.__code__)) or concerns_language(name, method)
 
 
-def _setting_language_alone(leases: Leases, assign: Function) -> Function:
+def _as_a_setting(leases: Leases, assign: Function) -> Function:
     def __setattr__(tokenizer: Any, name: str, value: Any) -> None:
+        if name in SIDES and not is_being_built(type(tokenizer)):
+            attributes.assign(attributes.Place(tokenizer, name), value, Spelling(name, {name}, {name}))
+            return
         if name not in ATTRIBUTES or not has_language(type(tokenizer)):
             assign(tokenizer, name, value)
             return
@@ -91,11 +97,17 @@ def _setting_language_alone(leases: Leases, assign: Function) -> Function:
             if lookup(lease) is None:
                 entry = _Entry(f"a change of {type(tokenizer).__name__}.{name}", EXCLUSIVE, EXCLUSIVE, is_users=False)
                 claim = Call(lease, EXCLUSIVE, entry.what, None, is_upstreams=True)
-                held.callback(_enter(claim, tokenizer, backend, entry).release)
+                held.callback(_enter(claim, tokenizer, backend, entry, may_set=True).release)
+                held.enter_context(_setting_language(tokenizer, leases, is_certain=True))
             assign(tokenizer, name, value)
-            note_choice(tokenizer, name)
 
     return __setattr__
+
+
+def _setting_language(tokenizer: Any, leases: Leases, *, is_certain: bool) -> AbstractContextManager[None]:
+    if is_being_built(type(tokenizer)):
+        return nullcontext()
+    return attributes.setting(places_of_language(tokenizer, *leases.of(tokenizer)), LANGUAGE, is_certain=is_certain)
 
 
 def _only_delegates(kind: type, method: FunctionType) -> bool:
@@ -123,6 +135,8 @@ def _with_own_options(name: str, method: FunctionType, base: type, leases: Lease
     plain: set[type] = set()  # transformers' own classes, on which this method stores nothing
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        if flows.setters and name not in SETTERS:
+            flows.note_use()
         if not args or type(args[0]) not in plain:
             return call_with_claim(*args, **kwargs)
         lease, backend = leases.of(args[0])
@@ -156,10 +170,14 @@ def _with_own_options(name: str, method: FunctionType, base: type, leases: Lease
         claim = Call(lease, entry.target_mode if switches else entry.mode, entry.what, outer, is_upstreams=is_upstreams)
         try:
             try:
-                claim = _enter(claim, tokenizer, backend, entry)
-                result = method(*args, **kwargs)
-                if entry.has_language and outer is None and name not in SETTERS:
-                    check_choices(tokenizer)
+                may_set = entry.has_language and outer is None and claim.mode is EXCLUSIVE
+                claim = _enter(claim, tokenizer, backend, entry, may_set=may_set)
+                if not may_set:
+                    return method(*args, **kwargs)
+                with _setting_language(tokenizer, leases, is_certain=entry.sets_language):
+                    result = method(*args, **kwargs)
+                if name not in SETTERS:
+                    flows.note_use()
                 return result
             finally:
                 claim.release()
@@ -170,11 +188,21 @@ def _with_own_options(name: str, method: FunctionType, base: type, leases: Lease
     return call
 
 
-def _enter(claim: Call, tokenizer: Any, backend: Any, entry: _Entry) -> Call:
-    """Return the claim that is held in the end: with no spare to be had, a call waits until it has the backend."""
+def _enter(claim: Call, tokenizer: Any, backend: Any, entry: _Entry, *, may_set: bool = False) -> Call:
+    """Return the claim that is held in the end: with no spare to be had, a call waits until it has the backend.
+
+    One that `may_set` the language has it put in place by its caller.
+    """
     lease, outer = claim.lock, claim.outer
     try:
         claim.acquire()
+        if (
+            lease.has_languages
+            and outer is None
+            and not may_set
+            and _take_own_language(claim, tokenizer, backend, entry)
+        ):
+            return claim
         while backend is not None and not _take_a_backend(claim, tokenizer, backend, entry) and outer is None:
             claim.release()
             lease.claim_for_user()
@@ -186,6 +214,18 @@ def _enter(claim: Call, tokenizer: Any, backend: Any, entry: _Entry) -> Call:
         claim.abandon(error)
         raise
     return claim
+
+
+def _take_own_language(claim: Call, tokenizer: Any, backend: Any, entry: _Entry) -> bool:
+    if (own := lookup((id(tokenizer), "post-processor"), attributes.REAL)) is attributes.REAL:
+        return False
+    if claim.take_spare(backend, with_options=entry.is_users, is_needed=True) is None:
+        raise RuntimeError(
+            f"Two requests have set languages on this {type(tokenizer).__name__}, and its backend cannot be copied to "
+            "keep them apart. Give each its own tokenizer."
+        )
+    claim.spare.post_processor = own
+    return True
 
 
 def _take_a_backend(claim: Call, tokenizer: Any, backend: Any, entry: _Entry) -> bool:
@@ -235,8 +275,12 @@ def _entry(kind: type, name: str) -> _Entry:
         always = any(store not in of_switches or not _is_upstream(store.module) for store in stores)
         is_users = not all(_is_upstream(base.__module__) for base in kind.__mro__[:-1])
         always |= name in SETTERS
+        sets_language = name in SETTERS or any(
+            store.path[0] in ATTRIBUTES for store in reach(kind, name).stores - of_switches
+        )
+        always |= sets_language and has_language(kind)
         modes = EXCLUSIVE if always else SHARED, EXCLUSIVE if always or stores else SHARED
-        entry = entries[name] = _Entry(f"{kind.__name__}.{name}()", *modes, is_users, has_language(kind))
+        entry = entries[name] = _Entry(f"{kind.__name__}.{name}()", *modes, is_users, has_language(kind), sets_language)
     return entry
 
 

@@ -1,25 +1,23 @@
-"""Two threads' Accelerators share one accumulation state, and nothing says so. The shim warns."""
+"""Two threads' Accelerators share one accumulation state, so each steps at the other's moments."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from functools import partial
 
 from accelerate import Accelerator
 
 from ftsafe.stress import Trial
 
 
-@contextmanager
-def training_step() -> Iterator[None]:
-    with Accelerator(cpu=True, gradient_accumulation_steps=2).accumulate():
-        yield
-
-
 def scenario(trial: Trial) -> None:
-    with trial.beside(training_step), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            with training_step():
-                pass
-    advice = [warning for warning in caught if "accelerator_scope" in str(warning.message)]
-    trial.expect(len(advice) == 1, "the shared state went unreported")
+    both = threading.Barrier(2)
+
+    def train(steps: int) -> None:
+        accelerator, synced = Accelerator(cpu=True, gradient_accumulation_steps=steps), []
+        for _ in range(6):
+            both.wait()
+            with accelerator.accumulate():
+                both.wait()
+                synced.append(accelerator.sync_gradients)
+        trial.expect_equal(synced, [step % steps == 0 for step in range(1, 7)], "a run stepped at another's moments")
+
+    trial.together(partial(train, 2), partial(train, 3))
