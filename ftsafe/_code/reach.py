@@ -36,6 +36,8 @@ class Uses:
     """Attributes that are assigned, deleted or changed in place."""
     in_place: set[Path] = field(default_factory=set)
     """Those of the stores that write into a tensor's memory."""
+    unlocked: set[Path] = field(default_factory=set)
+    """Those that are made outside any lock."""
     loads: set[Path] = field(default_factory=set)
     inherited: set[str] = field(default_factory=set)
     """Names looked up through `super()`."""
@@ -86,6 +88,7 @@ def _collect(code: CodeType, roots: dict[str, Path], found: Uses) -> None:
         for paths, name, is_in_memory in changes_at(site):
             stores = [(*path, *name) or ("*",) for path in from_roots(paths)]
             found.stores.update(stores)
+            found.unlocked.update(() if locks else stores)
             found.in_place.update(stores if is_in_memory else ())
     enclosed |= {name: path for name, paths in listing.cells.items() for path in from_roots(paths)}
     for inner in code.co_consts:
@@ -133,6 +136,7 @@ class Store(NamedTuple):
     is_in_place: bool
     module: str
     """The name of the module that defines the function."""
+    is_locked: bool
 
 
 class Reach(NamedTuple):
@@ -191,7 +195,7 @@ def _reach(weak_kind: ref[type], method: str) -> Reach:
         found = uses(code, code.co_varnames[position])
         for path in found.stores:
             whole = prefix if prefix and path == ("*",) else (*prefix, *path)
-            stores.add(Store(code.co_qualname, whole, path in found.in_place, home))
+            stores.add(Store(code.co_qualname, whole, path in found.in_place, home, path not in found.unlocked))
         loads.update((*prefix, *path) for path in found.loads)
         calls.update(((*prefix, *path), is_locked) for path, is_locked in found.calls)
         locks |= found.locks

@@ -4,7 +4,7 @@ import sys
 from time import perf_counter
 
 from ftsafe._models.calls import Call, frames_of_the_call, models
-from ftsafe._models.mutexes import WAITS
+from ftsafe._models.mutexes import SURE_WAITS
 from ftsafe._models.watching import codes
 from ftsafe._sync.modes import writing
 from ftsafe._sync.request import blocks
@@ -13,7 +13,6 @@ EVENT_SECONDS, QUICK_SECONDS = 3e-7, 1e-6
 """About what an event costs, and one with a look at its operand. To time those would double them."""
 _LONGEST_JUDGEMENT = 1e-5
 """A longer one was a wait or a walk, which is no steady cost."""
-_WAITS = WAITS - {"get", "join"}  # which are mostly a dict's and a string's
 _get_blocks = blocks.get
 
 
@@ -50,6 +49,6 @@ def _may_wait_later() -> bool:
     """Say whether one of the running call's functions names a way to wait for another thread."""
     for frame in frames_of_the_call(sys._getframe()):
         known = codes.get(id(frame.f_code))
-        if known and known.is_watched and not known.is_librarys and not _WAITS.isdisjoint(frame.f_code.co_names):
+        if known and known.is_watched and not known.is_librarys and not SURE_WAITS.isdisjoint(frame.f_code.co_names):
             return True
     return False

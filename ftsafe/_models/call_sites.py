@@ -63,7 +63,7 @@ def on_call(code: CodeType, offset: int, callee: Any, first: Any) -> object:
     if site.target.last_name in mutexes.WAITS and mutexes.is_a_wait(callee):
         site.is_open_ended = True
         for each in running_calls():
-            each.before_a_wait()
+            each.before_a_wait(frame_of(code))
         return None
     if site.target.last_name in ("backward", "zero_grad") and is_from_a_library(getattr(callee, "__module__", "")):
         _before_gradients(frame_of(code))

@@ -5,7 +5,8 @@ to its object's parts from the start, and gets exclusive access to one just befo
 another thread counts as a part of it.
 """
 
-from collections.abc import Callable, Iterator, Sequence, Set
+from _thread import get_ident
+from collections.abc import Callable, Collection, Iterator, Sequence, Set
 from functools import partial
 from time import monotonic, thread_time
 from types import FrameType
@@ -20,9 +21,11 @@ from ftsafe._models import backstop, facts, watching
 from ftsafe._models.history import histories
 from ftsafe._models.lasting import warn_if_state_lasts
 from ftsafe._models.likely_writes import likely_writes
-from ftsafe._models.mutexes import Taken, WaitWithMutexes
+from ftsafe._models.model_claim import ModelClaim, WaitOfACall
+from ftsafe._models.mutexes import Taken
 from ftsafe._models.notes import Notes
 from ftsafe._models.parts import Parts, parts_of
+from ftsafe._models.readers import names_read
 from ftsafe._models.scan import possible_writes, scripted_writes
 from ftsafe._models.tree import Tree
 from ftsafe._process.fork import LeafLock
@@ -31,6 +34,8 @@ from ftsafe._sync.lock import Claim, Lock
 from ftsafe._sync.modes import Access
 from ftsafe._sync.request import blocks
 from ftsafe._sync.upgrades import upgrade
+from ftsafe._sync.waits import graph
+from ftsafe._torch import names
 from ftsafe._torch.eager import never_compiled
 from ftsafe._torch.hook_lock import hook_lock
 
@@ -68,23 +73,6 @@ class _Turn(Access):
         self.parts.complete()
 
 
-class ModelClaim(Claim):
-    """A claim for the length of one call of `target`. Call `end` after `begin`, even if that raises."""
-
-    is_inherited = True
-    target: Any
-    may_be_endless = False
-    """It is a method that is not known to end. Its layers' calls get claims of their own, so there are gaps between."""
-    may_guess = True
-    """Whether it may begin with a turn because its code looks as if it writes. Not if that could last for ever."""
-
-    def begin(self) -> None:
-        raise NotImplementedError
-
-    def end(self, *, has_returned: bool) -> None:
-        raise NotImplementedError
-
-
 class Call(ModelClaim):
     """One call of a shared object, from `begin` to `end`. A call that an outer one covers gets none of its own."""
 
@@ -114,9 +102,16 @@ class Call(ModelClaim):
         Claim.__init__(self, models, NOTHING, self.signature.what)
 
     def make_wait(self, claim: Claim, frame: FrameType) -> Wait:
-        wait = WaitWithMutexes(claim, frame)
-        wait.taken = self.mutexes
-        return wait
+        return WaitOfACall(claim, frame, self, self.mutexes)
+
+    def modules(self) -> Collection[int]:
+        return self.parts.modules
+
+    def names_read(self) -> Set[str]:
+        derived, entry = self.parts.derived, self.signature.entry
+        if (found := derived.get(key := (names_read, entry))) is None:
+            found = derived[key] = names_read(self.parts, [entry], frozenset())
+        return found  # type: ignore[no-any-return]
 
     def take_notes(self) -> Notes:
         notes: Notes = self.notes or vars(self).setdefault("notes", Notes())
@@ -181,6 +176,7 @@ class Call(ModelClaim):
             reasons = derived[Call] = dict.fromkeys(scripted_writes(parts), True)
         self.is_unwatched = bool(signature.overhead and holds)
         self._began_alone = bool(holds or reasons)
+        self.written = None if reasons or self.is_unwatched else signature.written if holds else frozenset()
         if self._began_alone:
             has_all = any(reasons.values()) or self.is_unwatched or signature.has_written_unseen
             if reasons and not has_all:  # a pipeline that shares only its models with others
@@ -189,9 +185,9 @@ class Call(ModelClaim):
             self._is_precaution = not (has_all or reasons)
             self.advice = _advice((*reasons, *signature.why))
             self.take_notes().reasons = dict.fromkeys(reasons)
-        elif signature.is_new and self.may_guess and (likely := self._likely_writes()):
+        elif signature.is_new and not self.is_open_ended and (likely := self._likely_writes()):
             # Or the first calls, which often come together, would all have begun when they came to the write.
-            self.mode, self.advice = _Turn(parts, parts.everything()), _advice(likely)
+            self.mode, self.advice = _Turn(parts, {id(target)}), _advice(likely)
             self._is_precaution = self._is_a_guess = True
         return parts
 
@@ -203,11 +199,18 @@ class Call(ModelClaim):
             signature.likely_writes = likely_writes(self.target, self.parts, signature.entry)
         return signature.likely_writes
 
-    def before_a_wait(self) -> None:
-        """It is about to wait for another thread, whose own call a guess must not keep out."""
+    def before_a_wait(self, frame: FrameType) -> None:
+        """It is about to wait for another thread, whose own call it must not keep out for nothing."""
         self.signature.waits_for_threads = True
-        if self._is_a_guess and self.shrink():
-            models.departed(self)
+        if self.is_inside is None and self.thread == get_ident() and not self.is_unwatched:
+            calls = (each for each in _callers(frame) if each.f_code.co_name in (names.CALL, names.OUTER_CALL))
+            self.inside, self.is_inside = _NOBODY, {id(each.f_locals.get("self")) for each in calls}
+            if self._is_a_guess:
+                self.shrink()
+            with graph:
+                graph.departures.append(self)
+                for wait in filter(None, [waiter.wait for waiter in models.queue]):
+                    wait.wake()
 
     def named_options(self) -> dict[str, Any]:
         named = {facts.options_by_class.get(type(each).__name__): each for each in self.arguments}
@@ -225,19 +228,32 @@ class Call(ModelClaim):
                 self.mode = _Turn(fresh, self.mode.writes) if type(self.mode) is _Turn else fresh
         return self.parts
 
-    def write(self, reason: str, keys: Set[int], holds: Set[int] = _NOBODY, *, is_known: bool = False) -> None:
-        """Return once `keys` are this call's alone. `is_known` says that the store is a library's own."""
+    def write(
+        self, reason: str, keys: Set[int], holds: Set[int] = _NOBODY, *, is_known: bool = False, name: str = ""
+    ) -> None:
+        """Return once `keys` are this call's alone. `is_known` says that the store is a library's own.
+
+        `name` is the attribute, if only third-party code can read it, and only by that name.
+        """
         notes, signature, root = self.take_notes(), self.signature, id(self.parts.root())
         with _widening:
-            self._is_precaution = False
+            before, self._is_precaution = self.written, False
+            if before is not None and name not in before:
+                self.written = before | {name} if name else None
+        if signature.written is not None and name not in signature.written:
+            signature.written = signature.written | {name} if name else None
         notes.reasons[reason] = None
         notes.holds.update(holds, [root])
         if not signature.holds:  # before the wait, so that those who come meanwhile need no upgrade
             signature.holds, signature.why = frozenset(notes.holds), (reason,)
         # A call that handed this one off has put the two in that order itself.
-        passed = [each for each in self.hold({root, *keys}, reason) if each not in self.strangers]
+        passed = [
+            each
+            for each in self.hold({root, *keys}, reason, again=self.written is not before)
+            if each not in self.strangers
+        ]
         self.history.last_write = object()
-        if len(notes.judged) == _FEW_WRITES and running_calls() == [self]:
+        if len(notes.judged) == _FEW_WRITES and self.written is None and running_calls() == [self]:
             self.needs_no_judging = self.mode.writes
         skipped, notes.skipped = notes.skipped, {}
         for store_again in list(skipped.values()):
@@ -249,9 +265,9 @@ class Call(ModelClaim):
                 "call before other threads start, or give each thread its own model with ftsafe.per_thread(model)."
             )
 
-    def hold(self, keys: Set[int], reason: str) -> tuple[Claim, ...]:
-        """Return the calls that it had to pass."""
-        if not (keys := keys - self.mode.writes):
+    def hold(self, keys: Set[int], reason: str, *, again: bool = False) -> tuple[Claim, ...]:
+        """Return the calls that it had to pass. `again` also waits for those that have gone past it by names."""
+        if not (again and len(models.holders) > 1) and not (keys := keys - self.mode.writes):
             return ()
 
         def widen() -> None:
@@ -374,6 +390,12 @@ def _has_third_party_code(parts: Parts) -> bool:
 def running_calls() -> list[Call]:
     """Return the calls that the running code is inside, outermost first."""
     return [block for block in blocks.get() if type(block) is Call and block.is_open][::-1]
+
+
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def frames_of_the_call(frame: FrameType | None) -> Iterator[FrameType]:

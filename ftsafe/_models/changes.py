@@ -5,7 +5,7 @@ none. One that would change nothing, as the `eval()` before each request, only k
 """
 
 import re
-from _thread import get_ident
+from _thread import _count, get_ident
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -21,6 +21,7 @@ from ftsafe._models import facts
 from ftsafe._models.blocks import versions_of
 from ftsafe._models.calls import NOTHING, Call, models
 from ftsafe._models.gate import inherited_calls
+from ftsafe._models.model_claim import ModelClaim
 from ftsafe._models.mutexes import WaitWithMutexes
 from ftsafe._models.parts import forget_parts
 from ftsafe._models.sole_use import renew_uses
@@ -31,8 +32,8 @@ from ftsafe._patching.subclasses import wrap_in_subclasses
 from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._sync import stalls
 from ftsafe._sync.claims import Claim, Wait
-from ftsafe._sync.modes import Access, writing
-from ftsafe._sync.request import blocks, current
+from ftsafe._sync.modes import Access
+from ftsafe._sync.request import Stack, blocks, call_seeing, current
 from ftsafe._sync.waits import graph
 from ftsafe._torch.eager import never_compiled, stays_eager
 
@@ -41,25 +42,37 @@ TIMEOUT = 600
 _OF_MODE = ("train", "eval")
 
 
+class _Everything(Access):
+    """What a change needs is worked out only once another claim is about."""
+
+    def __init__(self, tree: Tree, name: str, steady: list[Any]) -> None:
+        self._tree, self._name, self._steady = tree, name, steady
+        self.reads = self.writes = tree.ids
+        self.is_read = False
+
+    def complete(self) -> None:
+        if self.writes is (tree := self._tree).ids:
+            versions = versions_of(tree)
+            for mode in self._steady:  # a request that holds a version steady, as `shared` does, may still change it
+                mode.complete()
+                versions -= mode.reads
+            weights = () if self._name in _OF_MODE else weights_of(tree.modules)
+            self.reads = self.writes = {*tree.everything(), *versions, *weights}
+
+
 class _Change(Claim):
     is_inherited = True
     advice = "To choose how long a change may wait, make it inside ftsafe.exclusive(model, timeout=...)."
 
     def __init__(self, target: Any, name: str, tree: Tree, *, changes_nothing: bool) -> None:
-        self.covers, self.name, versions = {*tree.ids, *map(id, tree.owners)}, name, versions_of(tree)
-        if changes_nothing:
-            mode = Access(versions)
-        else:
-            # A request that holds a version steady, as `shared` does, may still change it for itself.
-            for block in current():
-                if isinstance(block, Claim) and block.lock is models and block.thread == get_ident():
-                    block.mode.complete()
-                    versions -= block.mode.reads  # type: ignore[attr-defined]
-            mode = writing({*tree.everything(), *versions, *(() if name in _OF_MODE else weights_of(tree.modules))})
+        self.covers, self.name = {*tree.ids, *map(id, tree.owners)} if tree.owners else tree.ids, name
+        own = [each for each in current() if isinstance(each, Claim) and each.lock is models]
+        steady = [each.mode for each in own if each.thread == get_ident()]
+        mode = Access(versions_of(tree)) if changes_nothing else _Everything(tree, name, steady)
         super().__init__(models, mode, f"{type(target).__name__}.{name}()")
         self.timeout, self.deadline = TIMEOUT, monotonic() + TIMEOUT
-        # A thread that a call has started is not thereby allowed to change the model under it.
-        self.strangers = tuple(each for each in inherited_calls() if each.thread != self.thread)
+        if own:  # a thread that a call has started is not thereby allowed to change the model under it
+            self.strangers = tuple(each for each in inherited_calls() if each.thread != self.thread)
 
     def make_wait(self, claim: Claim, frame: FrameType) -> Wait:
         wait = (_WaitBetweenLayers if self.name in _OF_MODE else WaitWithMutexes)(claim, frame)
@@ -68,7 +81,7 @@ class _Change(Claim):
 
     def release(self) -> None:
         try:
-            if self.is_open and not self.mode.is_read and self.name not in _OF_MODE:
+            if self.is_open and not self.mode.is_read and self.name not in (*_OF_MODE, "requires_grad_"):
                 forget_parts(self.covers)
                 renew_uses(self.covers)
         finally:
@@ -80,25 +93,25 @@ class _WaitBetweenLayers(WaitWithMutexes):
     """After the stall time, a change of mode waits only for the layers' calls of a method that may never end."""
 
     def sleep(self, seconds: float) -> None:
-        claim = self.claim
-        if monotonic() - self.began >= stalls.stall_time():
-            with graph:
-                if endless := [each for each in claim.blockers() if getattr(each, "may_be_endless", False)]:
-                    claim.owned += tuple(endless)
-                    models.examine(claim)
+        claim, has_stalled = self.claim, monotonic() - self.began >= stalls.stall_time()
+        with graph:
+            for holder in [each for each in claim.blockers() if isinstance(each, ModelClaim) and each.may_be_endless]:
+                holder.lets_modes_change |= has_stalled
+                claim.owned += (holder,) * holder.lets_modes_change
+            if getattr(self.blocker, "lets_modes_change", False):
+                models.examine(claim)
         super().sleep(seconds)
 
 
 @stays_eager
-def call_as_a_change(target: Any, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Return `function(*args, **kwargs)`, which changes `target`, a module or a pipeline."""
-    if is_dynamo_compiling() or _is_covered(target):
-        return function(*args, **kwargs)
+def _call_as_a_change(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     held: list[Claim] = []
     try:
         try:
-            _begin(held, target, name, args[1:], kwargs)
-            with _as_a_setting(target, name):
+            outside_calls = _begin(held, args[0], name, args[1:], kwargs)
+            with _as_a_setting(args[0], name):
+                if outside_calls is not None:
+                    return call_seeing(outside_calls, function, args, kwargs)
                 return function(*args, **kwargs)
         finally:
             _end(held)
@@ -114,28 +127,36 @@ def _as_a_setting(target: Any, name: str) -> AbstractContextManager[object]:
 
 @never_compiled
 def _is_covered(target: Any) -> bool:
-    """Inside a watched call, a change is that call's own write, which its barriers see."""
+    """Inside a watched call, a change is that call's own write, which its barriers see.
+
+    Not in one that may never end, since that would keep its turn.
+    """
     key = id(target)
     for block in blocks.get():
         if type(block) is _Change and key in block.covers:
             return True
-        if type(block) is Call and block.is_open and key in block.parts.keys and block.thread == get_ident():
+        is_watched = type(block) is Call and block.is_open and not block.is_open_ended
+        if is_watched and key in block.parts.keys and block.thread == get_ident():  # type: ignore[attr-defined]
             return True
     return not (isinstance(target, Module) or is_pipeline(target))  # a mixin serves other classes too
 
 
 @never_compiled
-def _begin(held: list[Claim], target: Any, name: str, args: Any, kwargs: Any) -> None:
+def _begin(held: list[Claim], target: Any, name: str, args: Any, kwargs: Any) -> Stack | None:
+    """Return the blocks to make the change in, if that is to be out of the sight of a call's barriers."""
     tree = Tree(target)
     changes_nothing = partial(_changes_nothing, name, tree.modules, args, kwargs)
-    if changes_nothing():
+    if (_count() or models.holders) and changes_nothing():  # with nobody about, there is nothing to wait for
         held.append(claim := _Change(target, name, tree, changes_nothing=True))
         claim.acquire()
-        if changes_nothing():  # no other change came in between
-            return
-        claim.release()
-    held.append(claim := _Change(target, name, tree, changes_nothing=False))
-    claim.acquire()
+        if not changes_nothing():  # another change came in between
+            claim.release()
+    if not (held and held[0].is_open):
+        held.append(claim := _Change(target, name, tree, changes_nothing=False))
+        claim.acquire()
+    stack = blocks.get()
+    endless = [each for each in stack if type(each) is Call and each.is_open_ended]
+    return tuple(each for each in stack if each not in endless) if endless else None
 
 
 @never_compiled
@@ -175,6 +196,8 @@ def hold_change_of_argument(patch: Patch, owner: object, *functions: str) -> Non
 def _as_a_change(name: str, function: Function) -> Function:
     @stays_eager
     def change(*args: Any, **kwargs: Any) -> Any:
-        return call_as_a_change(args[0] if args else None, name, function, args, kwargs)
+        if is_dynamo_compiling() or not args or _is_covered(args[0]):
+            return function(*args, **kwargs)
+        return _call_as_a_change(name, function, args, kwargs)
 
     return change

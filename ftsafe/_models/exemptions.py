@@ -19,7 +19,7 @@ from ftsafe._code.reach import name_of_block
 from ftsafe._code.resolver import UNKNOWN, own_attributes, value_of
 from ftsafe._libraries import home_of_class, is_from_a_library, is_third_party
 from ftsafe._models import mutexes, watching
-from ftsafe._models.calls import Call, frames_of_the_call, running_calls
+from ftsafe._models.calls import Call, frames_of_the_call, has_an_endless_call, running_calls
 from ftsafe._models.contents import Sort, is_data, items_of, key_of, sort_of
 from ftsafe._models.parts import Path
 from ftsafe._models.readers import Readers, functions_of, search_of
@@ -33,6 +33,7 @@ from ftsafe._sync.object_locks import objects
 from ftsafe._torch.watched import is_list_of_layers
 
 _LISTS_LAYERS = {"modules", "children", "parameters", "buffers", "state_dict"}
+_NO_READERS = Readers(read={"parameters", "buffers"})  # torch lists those
 _library_names = SideTable(set[str])
 
 
@@ -100,6 +101,8 @@ def is_guarded(call: Call, frame: FrameType, steps: Path, changed: object) -> bo
         return False
     uses = _uses(call, frame, locks)
     escaped = uses.kept | uses.viewed if sort_of(type(changed)) is Sort.MEMORY else uses.kept
+    if has_an_endless_call():  # as a batcher's loop is, which takes the list away under the lock and reads it outside
+        escaped = set()
     # A name says nothing about an object that another name leads to as well.
     aliased = [at for at, (holder, _) in enumerate(steps) if {id(holder), key_of(holder)} & call.parts.aliased]
     first, last = max(aliased, default=0), len(steps) - 1
@@ -166,9 +169,14 @@ def _uses(call: Call, frame: FrameType, locks: frozenset[str]) -> Readers:
 
 def is_never_read(call: Call, frame: FrameType, steps: Path) -> bool:
     """Say whether no call reads what `steps` lead to, other than to add to it."""
+    return bool(only_name_of(call, steps, _uses(call, frame, frozenset())))
+
+
+def only_name_of(call: Call, steps: Path, readers: Readers = _NO_READERS) -> str:
+    """Return the attribute that `steps` lead to, unless `readers`, a library or another name could get at it."""
     named = next((step for step in reversed(steps) if step[1]), None)
     is_aliased = not steps[-1][1] and id(steps[-1][0]) in call.parts.aliased
-    return named is not None and not is_aliased and _is_unread(*named, _uses(call, frame, frozenset()))
+    return named[1] if named is not None and not is_aliased and _is_unread(*named, readers) else ""
 
 
 def _callables_in(value: Any) -> list[FunctionType]:

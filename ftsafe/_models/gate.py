@@ -15,7 +15,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from ftsafe._models import barriers, watching
-from ftsafe._models.calls import Call, ModelClaim, running_calls
+from ftsafe._models.calls import Call, running_calls
+from ftsafe._models.model_claim import ModelClaim
 from ftsafe._overrides.propagation import LOAN
 from ftsafe._settings.flows import note_use, setters
 from ftsafe._sync import request

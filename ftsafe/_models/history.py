@@ -34,6 +34,8 @@ class Signature:
         """What the last call wrote. The next has it to itself from the start, and so needs no upgrade."""
         self.why: tuple[str, ...] = ()
         """The reasons for that."""
+        self.written: frozenset[str] | None = frozenset()
+        """The plain attributes that its calls have written, or None if they have written more."""
         self.likely_writes: list[str] | None = None
         self.overhead = 0.0
         """If the barriers made up most of a call: the seconds that they took. Such calls run alone and unwatched."""

@@ -205,7 +205,8 @@ def _before_change(call: Call, change: Change, location: Location) -> None:
     keys = {*holds, id(owner), key_of(owner)}
     if location.path and _is_in_a_table(*location.path[-1]):
         holds = keys
-    call.write(reason_for(kind, attribute, origin.f_code.co_qualname), keys, holds, is_known=is_known)
+    name = "" if is_known else exemptions.only_name_of(call, steps)
+    call.write(reason_for(kind, attribute, origin.f_code.co_qualname), keys, holds, is_known=is_known, name=name)
     notes.judged.add(mark)
 
 

@@ -11,7 +11,7 @@ from _thread import get_ident
 from functools import partial
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR, CO_OPTIMIZED
 from threading import local
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 from weakref import ref
 
@@ -23,11 +23,15 @@ from ftsafe._code.reach import reach
 from ftsafe._code.resolver import class_attribute, own_attributes
 from ftsafe._libraries import is_from_a_library
 from ftsafe._models import facts, watching
-from ftsafe._models.calls import Call, ModelClaim, running_methods
+from ftsafe._models.calls import Call, running_methods
 from ftsafe._models.gate import before_a_call
+from ftsafe._models.likely_writes import likely_stores
+from ftsafe._models.model_claim import ModelClaim
+from ftsafe._models.parts import Parts
 from ftsafe._models.sole_use import claim_for
 from ftsafe._patching.patch import Patch
 from ftsafe._patching.side_table import SideTable
+from ftsafe._process.fork import LeafLock
 from ftsafe._process.monitoring import DISABLE, Monitor, frame_of
 from ftsafe._sync.generators import follow_generator
 from ftsafe._sync.request import blocks
@@ -36,6 +40,7 @@ from ftsafe._torch.eager import never_compiled
 
 _RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 _TORCHS_GLOBALS = vars(sys.modules[Module.__module__])
+_lock = LeafLock()
 _SPECIAL_CALLS = ("__call__", "__getitem__", "__next__")
 
 
@@ -46,11 +51,13 @@ class Method:
         found = reach(type(module), name)
         layers = [is_locked for path, is_locked in found.calls if _is_a_layer(module, path)]
         loops = {loop for code in found.codes for loop in loops_in(code)}
-        self.name, self.runs_a_layer = name, bool(layers)
+        self.name, self.runs_a_layer = name, bool(layers) or name in ("forward", "__call__")
+        self.stores = bool(found.stores)
         self.is_open_ended, self.is_known_to_end = "while" in loops, not loops
-        # A turn would last for as long as these loops do. Their steps are calls, and the program orders the rest.
-        trains = loops and {"backward", "step"} <= {name for code in found.codes for name in code.co_names}
-        self.is_left_alone = bool(trains or (self.is_open_ended and layers and all(layers)))
+        # Hogwild, and a loop that runs its layers under a lock of its own, order themselves. Their steps are calls.
+        trains = {"backward", "step"} <= {name for code in found.codes for name in code.co_names}
+        orders_itself = trains or (self.is_open_ended and bool(layers) and all(layers))
+        self.is_left_alone = orders_itself and not likely_stores(module, Parts(ref(module)), name)
 
 
 def _is_a_layer(module: Any, path: Path) -> bool:
@@ -78,6 +85,8 @@ class Run:
 
     def start(self, frame: FrameType) -> None:
         running_methods[frame] = self
+        if id(frame.f_code) in _unwatched:
+            _watch(frame.f_code)
         if self.method.runs_a_layer:
             begin_running_methods()
 
@@ -93,14 +102,18 @@ class Run:
         if claim := claim_for(self.module, method.name, (), {}, lasts=lasts):
             self.claim = claim
             if lasts:
-                claim.may_be_endless, claim.may_guess = True, not (is_a_generator or method.is_open_ended)
+                claim.may_be_endless, claim.is_open_ended = True, is_a_generator or method.is_open_ended
             claim.begin()
             if is_a_generator:
                 follow_generator(claim, frame)
             elif type(claim) is Call:
                 watching.watch_code(frame.f_code, frame.f_globals)
 
+    is_finalizing = staticmethod(sys.is_finalizing)
+
     def end(self, frame: FrameType, error: BaseException | None) -> None:
+        if self.is_finalizing():  # a generator may be closed after this module's globals have gone
+            return
         if (claim := self.claim) is not None:
             try:
                 if error is not None:
@@ -125,7 +138,7 @@ class _Function:
 _functions: dict[int, _Function] = {}
 """The methods that have been seen to start, by the id of their code."""
 _unwatched: set[int] = set()
-"""Those that have only run inside calls, and store nothing. To watch them would slow every layer down."""
+"""Those that store nothing, and have run only inside calls or with no layer. They are found on the stack."""
 
 
 def _forget(functions: dict[int, _Function], unwatched: set[int], key: int, _: object) -> None:
@@ -156,15 +169,26 @@ def _found_running(frame: FrameType) -> Run | None:
     # A `forward` that torch has called has been through the interceptor.
     if (caller := frame.f_back) is not None and caller.f_globals is _TORCHS_GLOBALS:
         return None
-    _watch(code)
     run = running_methods[frame] = Run(module, _functions[id(code)].name)
+    _watch(code)
     return run
 
 
 def _watch(code: CodeType) -> None:
-    _monitor.watch_everywhere("PY_START", "PY_UNWIND")  # the second cannot be had for one function
-    _monitor.watch(code, "PY_START", "PY_RETURN")
-    _unwatched.discard(id(code))
+    with _lock:
+        _monitor.watch_everywhere("PY_START", "PY_UNWIND")  # the second cannot be had for one function
+        _monitor.watch(code, "PY_START", "PY_RETURN")
+        _unwatched.discard(id(code))
+
+
+def _stop_watching(code: CodeType) -> None:
+    """It is listed first, and a run lists itself before it looks here, so none is left without its end."""
+    with _lock:
+        _unwatched.add(id(code))
+        if any(frame.f_code is code for frame in running_methods.copy()):
+            _unwatched.discard(id(code))
+        else:
+            _monitor.watch(code)
 
 
 def _is_covered(module: Module) -> bool:
@@ -191,13 +215,13 @@ def may_be_a_method(home: str) -> bool:
     return ".models." in home or not is_from_a_library(home)
 
 
-def _name_in(kind: type, code: CodeType) -> str | None:
-    """Return the name under which a class has this code as a method."""
-    for base in kind.__mro__:
-        for name, member in vars(base).copy().items() if base is not Module else ():
+def _name_in(module: Module, code: CodeType) -> str | None:
+    """Return the name under which a module has this code as a method."""
+    for holder in (*(kind := type(module)).__mro__, module):
+        for name, member in vars(holder).copy().items() if holder is not Module else ():
             if name.endswith("__") and name not in _SPECIAL_CALLS:
                 continue
-            if type(member) is FunctionType and any(
+            if type(member) is (MethodType if holder is module else FunctionType) and any(
                 each.__code__ is code for each in watching.functions_behind(member)
             ):
                 return name
@@ -212,7 +236,7 @@ def _first_start(code: CodeType) -> _Function | None:
     frame = frame_of(code)
     if code.co_filename == "<ftsafe route>" or not may_be_a_method(home := watching.home_of(frame.f_globals)):
         return None
-    if (module := _module_of(frame)) is None or (name := _name_in(type(module), code)) is None:
+    if (module := _module_of(frame)) is None or (name := _name_in(module, code)) is None:
         return None
     if facts.is_a_change(name) and hasattr(Module, name):
         return None
@@ -239,6 +263,8 @@ def _on_start(code: CodeType, offset: int) -> object:
 def _on_return(code: CodeType, offset: int, result: object) -> None:
     if running_methods and (run := running_methods.get(frame := frame_of(code))) is not None:
         run.end(frame, None)
+        if not (run.method.runs_a_layer or run.method.stores):  # an accessor, for all that is known
+            _stop_watching(code)
 
 
 @never_compiled

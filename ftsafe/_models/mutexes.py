@@ -19,6 +19,8 @@ TAKING, LEAVING = ("acquire", "__enter__"), ("release", "__exit__")
 _SECONDS_BETWEEN_LOOKS = 0.005
 WAITS = {"get", "put", "wait", "wait_for", "join", "result", "recv", "send"}
 """The methods of queues, barriers, futures and pipes that may wait for another thread."""
+SURE_WAITS = WAITS - {"get", "join"}
+"""Without those that are mostly a dict's and a string's."""
 
 
 class Taken(NamedTuple):

@@ -1,13 +1,13 @@
 """Which attributes the third-party code of an object's calls reads, found by following names."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from ftsafe._code.bytecode import read
 from ftsafe._code.expressions import Action, Form, Site
-from ftsafe._code.reach import changes_at, enclosed_by, name_of_block
+from ftsafe._code.reach import changes_at, enclosed_by, name_of_block, reach
 from ftsafe._libraries import home_of_class, is_third_party
 from ftsafe._models import watching
 from ftsafe._models.parts import Parts
@@ -142,6 +142,13 @@ def search_of(parts: Parts, entries: Iterable[str], locks: frozenset[str]) -> Se
     return search
 
 
-def names_read(parts: Parts, entries: Iterable[str], locks: frozenset[str]) -> set[str]:
+def names_read(parts: Parts, entries: Collection[str], locks: frozenset[str]) -> set[str]:
     """Return the attributes that third-party code reads in calls of `entries`, outside `locks`. "*" may be any."""
-    return search_of(parts, entries, locks).run().read
+    search, kind = search_of(parts, entries, locks), type(parts.root())
+    reached = [reach(kind, entry) for entry in entries]
+    calls_itself = any(each.is_passed_on or any(not path for path, _ in each.calls) for each in reached)
+    is_nested = sum(type(each()) is kind for each in list(parts.modules.values())) > 1
+    if not (calls_itself or is_nested or "forward" in entries or any(("forward",) in each.loads for each in reached)):
+        own = {id(each.__code__) for each in functions_of(vars(kind).get("forward"))}
+        search.pending = [each for each in search.pending if id(each[0]) not in own]
+    return search.run().read

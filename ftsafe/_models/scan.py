@@ -22,11 +22,13 @@ from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._torch.scripted import attributes_stored_by, is_scripted
 
 _Plan = list[tuple[ref[type], Store, KnownStore]]
+_Matters = Callable[[Store, Any], bool]
+"""Is given a store, and the object whose method makes it."""
 _scripted_stores = SideTable(set[str])
 
 
 def possible_writes(
-    target: Any, parts: Parts, entry: str, options: Options, *, with_rare: bool, matters: Callable[[Store], bool] = bool
+    target: Any, parts: Parts, entry: str, options: Options, *, with_rare: bool, matters: _Matters = lambda *_: True
 ) -> dict[str, bool]:
     """Return a reason for each write that `target.entry(**options)` may make, and whether it may reach a module."""
     try:
@@ -57,7 +59,7 @@ def reason_for(kind: type, attribute: str, function: str) -> str:
 
 
 def _stores(
-    target: Any, parts: Parts, entry: str, options: Options, with_rare: bool, matters: Callable[[Store], bool]
+    target: Any, parts: Parts, entry: str, options: Options, with_rare: bool, matters: _Matters
 ) -> Iterator[tuple[str, bool]]:
     if (found := parts.derived.get(key := (_plan, entry))) is None:
         plan = _plan(ref(type(target)), entry, frozenset(parts.own_classes))
@@ -69,8 +71,9 @@ def _stores(
     for weak_kind, store, known in plan:
         if (kind := weak_kind()) and parts.harmless.isdisjoint(store.path) and (with_rare or not known.is_rare):
             candidates = [each() for each in owners[weak_kind]] if issubclass(kind, Module) else [target]
-            if any(known.happens(each, options) and known.matters(each, options) for each in candidates) and matters(
-                store
+            if any(
+                known.happens(each, options) and known.matters(each, options) and matters(store, each)
+                for each in candidates
             ):
                 is_pipelines_own = facts.has_base(kind, facts.pipelines) and len(store.path) == 1
                 is_apart = is_pipelines_own or facts.has_base(kind, facts.pipeline_helpers)

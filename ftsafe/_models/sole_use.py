@@ -6,8 +6,9 @@ scan.
 """
 
 from _thread import _count, get_ident
-from collections.abc import Callable, Set
+from collections.abc import Callable, Collection, Set
 from functools import partial
+from types import FrameType
 from typing import Any
 from weakref import ref
 
@@ -15,19 +16,23 @@ from torch.nn import Module
 
 from ftsafe._libraries import home_of_class
 from ftsafe._models.blocks import versions_of
-from ftsafe._models.calls import NOTHING, ModelClaim, models
+from ftsafe._models.calls import NOTHING, models
 from ftsafe._models.gate import call_for
 from ftsafe._models.interceptors import is_intercepted
-from ftsafe._models.likely_writes import likely_writes, locks_in
+from ftsafe._models.likely_writes import likely_writes, locks_in, may_wait
+from ftsafe._models.model_claim import ModelClaim, WaitOfACall
 from ftsafe._models.parts import Parts
+from ftsafe._models.readers import names_read
 from ftsafe._models.tree import Tree, weights_of
-from ftsafe._sync.claims import Claim
+from ftsafe._sync.claims import Claim, Wait
 from ftsafe._sync.modes import Access
 from ftsafe._sync.request import blocks
 from ftsafe._torch import names
 from ftsafe._torch.eager import never_compiled
 
 _NOBODY: Any = frozenset()
+_MOST_LISTED = 64
+"""Of a plain list's items. The calls of other modules take claims of their own."""
 _get_blocks = blocks.get
 
 
@@ -63,29 +68,31 @@ class _Mode(Access):
     def only_reads(self) -> bool:
         return not self.writes
 
+    def _modules(self) -> list[Module]:
+        return [module for key in self.inside if (use := _uses.get(key)) and (module := use.module()) is not None]
+
     def complete(self) -> None:
         if not self.is_complete and (module := self.module()) is not None:
-            tree = Tree(module)
-            own = [each for each in tree.modules if id(each) in self.inside]
-            self.reads = {*self.inside, *weights_of(own), *versions_of(tree)}
+            own = self._modules()
+            self.reads = {*self.inside, *weights_of(own), *versions_of(Tree(*own))}
             if _has_code_of_its_own(own):
                 self.reasons = likely_writes(module, Parts(self.module), self.entry)
             self.writes, self.is_complete = self.inside if self.reasons else _NOBODY, True
 
     def is_worth_watching(self, threads: int) -> bool:
-        """Say whether the scan could make this call keep others out for nothing, or hide a wait for a mutex.
+        """Say whether the scan could make this call keep others out for nothing, or hide a wait for another thread.
 
         A store is most likely to meet another request just after threads have started, and then the call is watched.
         """
         if self._needs is None and (module := self.module()) is not None:
             self._needs = False, False
-            if _has_code_of_its_own([each for each in Tree(module).modules if id(each) in self.inside]):
+            if _has_code_of_its_own(self._modules()):
                 parts = Parts(self.module)
                 stores = likely_writes(module, parts, self.entry, only_if_read=False)
-                self._needs = bool(stores), bool(locks_in(module, parts, self.entry))
-        may_store, takes_a_lock = self._needs or (False, False)
-        is_news, self.threads = threads > self.threads, 0 if takes_a_lock else threads
-        return takes_a_lock or (may_store and is_news)
+                self._needs = bool(stores), bool(locks_in(module, parts, self.entry)) or may_wait(module, self.entry)
+        may_store, waits = self._needs or (False, False)
+        is_news, self.threads = threads > self.threads, 0 if waits else threads
+        return waits or (may_store and is_news)
 
 
 class SoleCall(ModelClaim):
@@ -96,6 +103,18 @@ class SoleCall(ModelClaim):
     def __init__(self, target: Module, mode: _Mode) -> None:
         self.target, self.inside = target, _NOBODY
         Claim.__init__(self, models, mode, mode.what)
+
+    def modules(self) -> Collection[int]:
+        return getattr(self.mode, "inside", ())
+
+    def names_read(self) -> Set[str]:
+        mode = self.mode
+        if not isinstance(mode, _Mode) or (module := mode.module()) is None:  # it has ended
+            return _NOBODY
+        return names_read(Parts(ref(module)), [mode.entry], frozenset())
+
+    def make_wait(self, claim: Claim, frame: FrameType) -> Wait:
+        return WaitOfACall(claim, frame, self, [])
 
     @property
     def advice(self) -> str:  # type: ignore[override]
@@ -175,11 +194,13 @@ def _claim_tree(root: Module, thread: int) -> Set[int]:
     """Make the modules below `root` this thread's, and return their ids. Those that another has used become shared."""
     inside, pending, reference = {id(root)}, [root], ref(root)
     for module in pending:
-        for child in list(module.__dict__.get(names.CHILDREN, {}).values()):
-            if child is None or id(child) in inside:
+        state = module.__dict__.copy()
+        lists = (each[:_MOST_LISTED] for each in state.values() if type(each) in (list, tuple))  # as in `Compose`
+        for child in (*state.get(names.CHILDREN, {}).copy().values(), *(item for each in lists for item in each)):
+            if not issubclass(type(child), Module) or id(child) in inside:
                 continue
             use = _uses.get(id(child)) or _first_use(child, thread)
-            if reference not in use.roots:  # first, so that whoever shares it from now on finds this root
+            if all(each() is not root for each in use.roots):  # first, so that whoever shares it later finds this root
                 use.roots = [*(each for each in use.roots if each() is not None), reference]
             if use.thread == thread:
                 inside.add(id(child))

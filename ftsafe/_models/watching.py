@@ -112,7 +112,7 @@ switched_off: dict[int, Code] = {}
 _mentioned: set[str] = set()
 _unmentioned: dict[str, list[ref[FunctionType]]] = {}
 _called: set[str] = set()
-_passed_over: dict[str, list[tuple[ref[CodeType], str]]] = {}
+_passed_over: dict[str, dict[int, tuple[ref[CodeType], str]]] = {}
 _dormant: dict[str, list[Code]] = {}
 _kept: set[str] = set()
 _unfinished: list[type] = []
@@ -205,7 +205,7 @@ def _leads_from(code: CodeType, namespace: dict[str, Any]) -> Iterator[tuple[Cod
     if _is_the_programs(code):
         for name in {site.target.last_name for site in read(code).sites if site.action is Action.CALL}:
             _called.add(name)
-            for reference, home in _passed_over.pop(name, ()):
+            for reference, home in list(_passed_over.pop(name, {}).values()):
                 if (method := reference()) is not None:
                     yield method, {**getattr(sys.modules.get(home), "__dict__", {}), "__name__": home}
 
@@ -220,14 +220,16 @@ def pass_over(code: CodeType, namespace: dict[str, Any]) -> bool:
     A site is switched off at its first callee, and later the name may mean another class's method. So the program's own
     methods are watched by name.
     """
+    if id(code) in _passed_over.get(code.co_name, ()):  # another monitor keeps the event on
+        return True
     home = home_of(namespace)
     is_a_method = "." in code.co_qualname and not code.co_name.startswith(("__", "<"))
     if not (is_a_method and is_third_party(home) and _is_the_programs(code) and may_be_watched(code, home)):
         return True
     with _lock:
         if code.co_name not in _called:
-            others = [each for each in _passed_over.get(code.co_name, ()) if each[0]() is not None]
-            _passed_over[code.co_name] = [*others, (ref(code), home)]
+            others = _passed_over.setdefault(code.co_name, {})
+            others[id(code)] = ref(code, partial(others.pop, id(code))), home
         return code.co_name not in _called
 
 

@@ -146,6 +146,8 @@ class Claim(Block):
     """What the caller was given, for the message."""
     owned: Stack = ()
     """The claims that never keep this one out: its request's, and those that they or it were let in beside."""
+    passes: Stack = ()
+    """Holders whose modes conflict with this one's, but which are known to touch none of the same state."""
     strangers: Stack = ()
     """Blocks in the context that handed this work off, but do not own it. It leaves them out until it ends."""
     make_wait: Callable[[Claim, FrameType], Wait] = staticmethod(Wait)
@@ -230,6 +232,10 @@ class Claim(Block):
                     if claim.thread == self.thread and since >= began and claim is not self and not claim.is_explicit:
                         claim.abandon(error)
 
+    def may_work_for(self, holder: Claim) -> bool:
+        """Say whether a holder may be waiting for this claim's work. If so, it does not queue for the same holder."""
+        return False
+
     def shrink(self) -> bool:
         """Give up whatever was taken only as a precaution, and say whether there was any."""
         return False
@@ -242,7 +248,12 @@ class Claim(Block):
         return tuple(block for block in stack if block not in self.strangers)
 
     def is_blocked_by(self, other: Claim) -> bool:
-        return other is not self and self.mode.conflicts(other.mode) and other not in self.owned
+        return (
+            other is not self
+            and self.mode.conflicts(other.mode)
+            and other not in self.owned
+            and other not in self.passes
+        )
 
     def blockers(self) -> Iterator[Claim]:
         """Yield the holders that keep this claim out."""

@@ -152,6 +152,7 @@ class Lock(Tables):
         if not queue or (queue[-1] is not claim and claim not in queue):  # an interruption has cut its `dequeue` short
             return None
         held = [other for other in claim.owned if isinstance(other, Claim) and other in self.holders]
+        held += filter(claim.may_work_for, list(self.holders)) if len(queue) > 1 else ()
         for position in reversed(range(len(queue) - 1 if queue[-1] is claim else queue.index(claim))):
             earlier = queue[position]
             if claim.is_blocked_by(earlier):

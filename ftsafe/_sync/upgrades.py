@@ -22,6 +22,9 @@ class _Upgrade(Claim):
         self.waited: Wait | None = None
         super().__init__(holder.lock, writing(things), holder.what)
 
+    def may_work_for(self, holder: Claim) -> bool:
+        return self.part_of.may_work_for(holder)
+
     def make_wait(self, claim: Claim, frame: FrameType) -> Wait:
         self.waited = self.part_of.make_wait(claim, frame)
         return self.waited

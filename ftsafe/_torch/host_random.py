@@ -20,6 +20,15 @@ _KEY = "private host generators"
 _NUMPY_SYNONYMS = {"sample": "random_sample", "ranf": "random_sample"}
 
 
+_Search = tuple[list[int], list[dict[str, Any]], list[int], list[tuple[ModuleType, str, str]]]
+"""The ids of all modules, their namespaces and the sizes of those, and what was found in them."""
+
+
+def _namespace_of(module: ModuleType) -> dict[str, Any]:
+    namespace: dict[str, Any] = object.__getattribute__(module, "__dict__")  # a lazy module would load itself
+    return namespace
+
+
 class _Source:
     """One library's global generator."""
 
@@ -29,20 +38,28 @@ class _Source:
         self._methods = {id(function): methods[name] for name, function in self._functions.items()}
         self._kinds = {FunctionType, BuiltinFunctionType, MethodType, *map(type, self._functions.values())}
         self._found: dict[str, tuple[tuple[int, int], list[tuple[str, str]]]] = {}
+        self._last: _Search = [], [], [], []
 
     def holders(self) -> list[tuple[ModuleType, str, str]]:
         """Return each module and name that holds one of the functions, with the method that it stands for."""
-        found = []
-        for module_name, module in sys.modules.copy().items():
+        modules, (ids, namespaces, sizes, found) = sys.modules.copy(), self._last
+        if ids != list(map(id, modules.values())) or sizes != list(map(len, namespaces)):
+            self._last = _, _, _, found = self._search(modules)
+        return [each for each in found if self._method_of(_namespace_of(each[0]).get(each[1])) == each[2]]
+
+    def _search(self, modules: dict[str, Any]) -> "_Search":
+        found, namespaces, sizes = [], [], []
+        for module_name, module in modules.items():
             if issubclass(type(module), ModuleType) and module_name != "torch":
-                namespace = object.__getattribute__(module, "__dict__")  # a lazy module would load itself
+                namespaces.append(namespace := _namespace_of(module))
+                sizes.append(len(namespace))
                 state, names = self._found.get(module_name, (None, []))
                 if state != (id(namespace), len(namespace)):
                     values = [(name, value) for name, value in namespace.copy().items() if type(value) in self._kinds]
                     names = [(name, method) for name, value in values if (method := self._method_of(value))]
                     self._found[module_name] = (id(namespace), len(namespace)), names
-                found += [(module, name, method) for name, method in names if self._method_of(namespace.get(name))]
-        return found
+                found += [(module, name, method) for name, method in names]
+        return list(map(id, modules.values())), namespaces, sizes, found
 
     def _method_of(self, value: object) -> str | None:
         return self._methods.get(id(unproxied(value)))

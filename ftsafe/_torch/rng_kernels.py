@@ -58,6 +58,8 @@ def _register() -> None:
         aten, everything = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
         everything.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
         for op in random_ops():
+            if op.name.endswith("_attention_for_cpu"):  # it refuses dropout, and a model runs it in every layer
+                continue
             aten.impl(
                 op.operator, (_kernel if op.generator else _kernel_without_generator)(op), _KEY_NAME, with_keyset=True
             )

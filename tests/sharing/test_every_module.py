@@ -10,7 +10,7 @@ import threading
 import warnings
 import weakref
 from collections import OrderedDict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 import torch
@@ -250,6 +250,114 @@ def test_a_loop_that_runs_its_layers_under_a_lock_is_reloaded_under_that_lock():
         model.load_state_dict(new.state_dict())
     assert torch.equal(model.ask(), new(torch.ones(2)))
     model.stop(), loop.result(LIMIT)
+
+
+class Batcher(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.stage = nn.Linear(2, 2), Stateful()
+        self.ready, self.pending, self.count, self.is_running = threading.Condition(), [], 0, False
+
+    def forward(self, x):
+        self.count += 1
+        with self.ready:
+            self.pending.append((self.count, x, answer := Future()))
+            self.ready.notify()
+        return answer.result(LIMIT)
+
+    def serve(self):
+        self.eval()
+        self.is_running = True
+        while self.is_running:
+            with self.ready:
+                self.ready.wait_for(lambda: self.pending or not self.is_running)
+                batch, self.pending = self.pending, []
+            for number, x, answer in batch:
+                answer.set_result((number, self.layer(x)))
+
+    def stop(self):
+        with self.ready:
+            self.is_running = False
+            self.ready.notify()
+
+
+def test_a_module_that_is_its_own_batcher_serves():
+    model = Batcher()
+    loop = spawn(model.serve)
+    with ThreadPoolExecutor(3) as pool:
+        assert sorted(number for number, _ in pool.map(model, [torch.ones(2)] * 9)) == list(range(1, 10))
+    model.stop(), loop.result(LIMIT)
+
+
+class Pipelined(nn.Module):
+    """A thread that was there before runs its stage."""
+
+    def __init__(self, stage):
+        super().__init__()
+        self.stage, self.jobs = stage, queue.Queue()
+        self.worker = spawn(lambda: [done.put(stage(x)) for x, done in iter(self.jobs.get, None)])
+
+    def forward(self, x, meanwhile=int):
+        meanwhile()
+        self.jobs.put((x, done := queue.Queue()))
+        return done.get(timeout=LIMIT)
+
+
+def test_a_call_waits_for_a_worker_that_writes_to_one_of_its_layers():
+    model = Pipelined(Stateful())
+    assert [model(TWO), model(THREE), elsewhere(model, TWO)] == [4, 6, 4]
+    model.jobs.put(None), model.worker.result(LIMIT)
+
+
+def test_such_a_worker_does_not_queue_behind_a_change_that_waits_for_the_call(monkeypatch):
+    monkeypatch.setenv("FTSAFE_STALL_TIMEOUT", "1000")
+    model, changes = Pipelined(nn.Linear(2, 2)), []
+    y = model(torch.ones(2), lambda: (changes.append(spawn(model.double)), wait_until(lambda: models.queue)))
+    assert y.dtype is torch.float32 and changes[0].result(LIMIT).stage.weight.dtype is torch.float64
+    model.jobs.put(None), model.worker.result(LIMIT)
+
+
+def test_a_layer_that_a_waiting_call_is_in_the_middle_of_is_not_given_to_another(parked, queued):
+    class Reader(Stateful):
+        def forward(self, x, keep=False):
+            if keep:
+                self.kept = x
+            return self.kept + self.layer(x) + self.kept
+
+    (inner := Reader()).kept = TWO
+    elsewhere(model := nn.Sequential(inner), TWO)
+    with parked(inner.layer, lambda: model(TWO)) as first:
+        second = queued(lambda: inner(THREE, keep=True))
+    assert (first.result(), second.result(LIMIT)) == (6, 9)
+
+
+def test_loops_that_read_each_others_state_still_take_turns(parked, queued):
+    class Decoder(Stateful):
+        lock = threading.RLock()
+
+        def decode(self, x):
+            self.kept, steps = x, 0
+            while steps < 2:
+                with self.lock:
+                    x, steps = self.layer(x + self.kept), steps + 1
+            return x
+
+    model = Decoder()
+    with parked(model.layer, lambda: model.decode(TWO)) as first:
+        second = queued(lambda: model.decode(THREE))
+    assert (first.result(), second.result(LIMIT)) == (6, 9)
+
+
+def test_a_modules_own_eq_is_never_called():
+    class Head(nn.Sequential):
+        __hash__ = nn.Sequential.__hash__
+
+        def __eq__(self, other):
+            raise AssertionError
+
+    body = nn.Identity()
+    first, second = Head(body), Head(body)
+    assert (first(1), second(2)) == (1, 2)
 
 
 def test_a_method_that_raises_or_is_dropped_leaves_nothing_behind():
