@@ -27,8 +27,7 @@ RUNS = [Run(0, 0.01, "no", 1), Run(1, 0.03, "no", 4), Run(2, 0.01, "bf16", 2), R
 
 
 def train(run: Run) -> tuple[float, torch.Tensor]:
-    # The two scopes are all that differs from a single-threaded script.
-    with ftsafe.rng(run.seed), ftsafe.accelerator_scope():
+    with ftsafe.isolated(run.seed):  # all that differs from a single-threaded script
         accelerator = Accelerator(cpu=True, mixed_precision=run.precision, gradient_accumulation_steps=run.accumulation)
         inputs = torch.randn(512, 16)
         batches = DataLoader(TensorDataset(inputs, inputs.sum(1, keepdim=True)), batch_size=8, shuffle=True)

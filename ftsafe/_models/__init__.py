@@ -11,6 +11,9 @@ docs/design.md has the invariant, and the argument that this code keeps it. Read
     scan          what a call may write, going by its code alone
     watching      which code has its sites watched
     mutexes       the program's own locks
+    readers       which attributes the code of its calls reads
+    likely_writes the scan, widened for a third-party module that has not been watched
+    model_claim   what all calls' claims share, and how one passes a call that lasts
     backstop      writes in C that show only afterwards
     lasting       state that lasts from one call to the next
     notes         what the barriers have seen of one call
@@ -28,6 +31,10 @@ docs/design.md has the invariant, and the argument that this code keeps it. Read
     blocks        the way in for a block
     per_call      attributes of which each call has its own
     interceptors  where calls are intercepted
+    sole_use      the unwatched calls of a module that only one thread has used
+    methods       a module's own methods
+    every_module  the interceptor on Module itself
+    changes       load_state_dict, to, train and their kin
     in_flight     calls that began before their module had an interceptor
     exclusive     a model to oneself
     share         protecting any object, and saying why it takes turns

@@ -111,7 +111,7 @@ class Call(ModelClaim):
         derived, entry = self.parts.derived, self.signature.entry
         if (found := derived.get(key := (names_read, entry))) is None:
             found = derived[key] = names_read(self.parts, [entry], frozenset())
-        return found  # type: ignore[no-any-return]
+        return found
 
     def take_notes(self) -> Notes:
         notes: Notes = self.notes or vars(self).setdefault("notes", Notes())

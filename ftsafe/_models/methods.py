@@ -224,7 +224,7 @@ def _name_in(module: Module, code: CodeType) -> str | None:
             if type(member) is (MethodType if holder is module else FunctionType) and any(
                 each.__code__ is code for each in watching.functions_behind(member)
             ):
-                return name
+                return str(name)
     # A decorator may have hidden the function, and dynamo runs a copy of its code.
     is_named_so = code.co_varnames[0] == "self" and not code.co_name.endswith("__")
     return code.co_name if is_named_so and type(class_attribute(kind, code.co_name)) is FunctionType else None

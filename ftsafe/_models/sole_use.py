@@ -110,7 +110,7 @@ class SoleCall(ModelClaim):
     def names_read(self) -> Set[str]:
         mode = self.mode
         if not isinstance(mode, _Mode) or (module := mode.module()) is None:  # it has ended
-            return _NOBODY
+            return frozenset()
         return names_read(Parts(ref(module)), [mode.entry], frozenset())
 
     def make_wait(self, claim: Claim, frame: FrameType) -> Wait:

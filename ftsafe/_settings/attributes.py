@@ -5,7 +5,7 @@ there first, through a descriptor that the object's class gets once two requests
 flow of work has the stock classes.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -33,7 +33,8 @@ class Place:
     """It follows from the others, and cannot be compared."""
 
     def __init__(self, owner: object, name: str) -> None:
-        self.owner, self.name, self.key = ref(owner), name, (id(owner), name)
+        self.owner: Callable[[], Any] = ref(owner)
+        self.name, self.key = name, (id(owner), name)
 
     def read(self) -> Any:
         return getattr(self.owner(), "__dict__", {}).get(self.name, ABSENT)
@@ -73,7 +74,7 @@ class OwnValue:
     def __set__(self, owner: Any, value: Any) -> None:
         scope = block_with(key := (id(owner), self.name))
         if is_own := scope is not None and scope.values.get(key, REAL) is not REAL:
-            scope.values[key] = value  # type: ignore[union-attr]
+            scope.values[key] = value
         if self.goes_through or not is_own:
             owner.__dict__[self.name] = value
 

@@ -121,7 +121,7 @@ def chain_for(setting: str) -> Chain:
     for flow in [flow for flow in setters.copy() if flow.is_over()]:
         flow.end()
     own_flow()
-    chain = []
+    chain: list[Flow] = []
     for flow in flows_here():
         if flow.keeps(setting):
             return (*chain, flow)

@@ -28,7 +28,7 @@ class _Stream(Private):
 
     def put_in_place(self, flow: Flow) -> None:
         self._stream.put_in_place(flow)
-        flow.need_on_threads(self.__class__, drawing_privately)
+        flow.need_on_threads(GENERATOR, drawing_privately)
         if flow.thread != get_ident():
             guard_draws()  # its thread may draw before it has caught up
 
@@ -55,7 +55,7 @@ class _Dtype(Private):
 
     def put_in_place(self, flow: Flow) -> None:
         default_dtype.put_in_place(flow, self._dtype)
-        flow.need_on_threads(self.__class__, default_dtype.emulating)
+        flow.need_on_threads(default_dtype.KEY, default_dtype.emulating)
 
 
 class _DefaultDtype(Resource):

@@ -16,7 +16,7 @@ def tensors_of(modules: list[Any], *tables: str) -> Iterator[Any]:
 
 def is_converted(modules: list[Any], *args: Any, **kwargs: Any) -> bool:
     """The other arguments are those of `Module.to`."""
-    device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)  # type: ignore[call-overload]
+    device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
     with torch._C.DisableTorchFunction():
         for tensor in tensors_of(modules, names.PARAMETERS, names.BUFFERS):
             if device is not None and tensor.device != (device := _with_index(device, tensor.device)):

@@ -37,10 +37,10 @@ class PostProcessor(Place):
         self._lease = lease
 
     def read(self) -> Any:
-        return self.owner()._tokenizer.post_processor  # type: ignore[union-attr]
+        return self.owner()._tokenizer.post_processor
 
     def write(self, value: Any) -> None:
-        self.owner()._tokenizer.post_processor = value  # type: ignore[union-attr]
+        self.owner()._tokenizer.post_processor = value
 
     def split(self) -> None:
         self._lease.has_languages = True
