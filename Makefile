@@ -7,10 +7,13 @@ BENCHMARKS = startup overhead scaling contention service loading sharing models 
 SET_UP = python=$$(python3 tools/stack.py "$(STACK)") && \
 	if $$python -VV | grep -q free-threading; then export PYTHON_GIL=0; fi &&
 
-.PHONY: test stress lint bench soak upstream versions architectures catalogue reference detection
+.PHONY: test test-cuda stress lint bench soak upstream versions architectures catalogue reference detection
 
 test:
 	@$(SET_UP) $$python -m pytest -q -n 2 $(ARGS)
+
+test-cuda:
+	@$(SET_UP) $$python tools/test_cuda.py $(ARGS)
 
 stress:
 	@$(SET_UP) $$python -m ftsafe stress $(ARGS)

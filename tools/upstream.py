@@ -12,7 +12,7 @@ import sys
 import tarfile
 import tempfile
 from collections import Counter
-from importlib.metadata import distributions, version
+from importlib.metadata import distributions
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -20,7 +20,13 @@ from stack import CHECKOUT, HOME, digest, find_uv
 
 FOLDER = HOME / "upstream"
 OWN = CHECKOUT / "tools" / "upstream_tests"
-REPOSITORIES = {"diffusers": "https://github.com/huggingface/diffusers", "torch": "https://github.com/pytorch/pytorch"}
+REPOSITORIES = {
+    "diffusers": ("https://github.com/huggingface/diffusers", "v"),
+    "torch": ("https://github.com/pytorch/pytorch", "v"),
+    "lightning": ("https://github.com/Lightning-AI/pytorch-lightning", ""),
+}
+"""Each with what its tags have before the version."""
+CLIENTS = ("timm", "lightning")
 SUITES = {
     "accelerate": "tests/test_*.py",
     "transformers": "tests/test_monkey_patching.py",
@@ -38,21 +44,28 @@ SUITES = {
         test/nn/test_load_state_dict.py test/test_stateless.py test/test_autocast.py test/test_serialization.py
         test/test_fx.py
     """,
+    "timm": "tests/test_models.py tests/test_layers.py tests/test_utils.py",
+    "lightning": """
+        tests/tests_pytorch/core/test_lightning_module.py tests/tests_pytorch/models/test_hooks.py
+        tests/tests_pytorch/models/test_hparams.py tests/tests_pytorch/utilities/test_model_helpers.py
+        tests/tests_pytorch/plugins/precision/test_half.py tests/tests_fabric/utilities/test_seed.py
+    """,
 }
 DRIVERS = {"transformers": sorted(OWN.glob("test_common_*.py")), "torch": [OWN / "test_shipped_modules.py"]}
 # These launch the example scripts, which download data sets.
 LEFT_OUT = {"test_examples.py"}
 # Each has thousands of combinations, of which a fixed sample runs.
-ONE_IN = {"test_custom_models.py": 8, "test_modules.py": 8}
+ONE_IN = {"test_custom_models.py": 8, "test_modules.py": 8, "test_models.py": 150}
 USES_THE_HUB = {"test_common_tokenizers.py"}
 
 
 def source_of(library):
     """Return the folder with the tests of the installed release, or None if they cannot be downloaded."""
-    release = version(library).partition("+")[0]
+    release = next(distributions(name=library, path=search_path(library))).version.partition("+")[0]
     folder = FOLDER / f"{library}-{release}"
     if not folder.exists() and library in REPOSITORIES:
-        subprocess.run(["git", "clone", "-q", "--depth=1", f"--branch=v{release}", REPOSITORIES[library], folder])
+        address, prefix = REPOSITORIES[library]
+        subprocess.run(["git", "clone", "-q", "--depth=1", f"--branch={prefix}{release}", address, folder])
     elif not folder.exists():
         options = ["-q", "--no-deps", "--no-binary", library, "-d", FOLDER, f"{library}=={release}"]
         if subprocess.run([find_uv(), "tool", "run", "-q", "pip", "download", *options]).returncode == 0:
@@ -67,7 +80,7 @@ def files_of(library, source):
     return [file for file in found if file.name not in LEFT_OUT] + DRIVERS.get(library, [])
 
 
-def run(file, source, is_shimmed):
+def run(library, file, source, is_shimmed):
     """Return each test's outcome and message."""
     with tempfile.TemporaryDirectory() as scratch:
         # Only the tests: some name their fixtures from the project's root, where the library's source may lie too.
@@ -77,7 +90,9 @@ def run(file, source, is_shimmed):
         environment = {
             **os.environ,
             "FTSAFE_AUTO": str(int(is_shimmed)),
-            "PYTHONPATH": os.pathsep.join(map(str, [packages(), OWN, scratch])),
+            "PYTHONPATH": os.pathsep.join(
+                map(str, [packages(library), OWN, scratch, *[tests] * (library == "lightning")])
+            ),
             "PYTHONHASHSEED": "0",
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
             "OMP_NUM_THREADS": "1",
@@ -101,18 +116,22 @@ def outcomes_in(report):
     return outcomes
 
 
-def on_stock(file, source):
-    installed = sorted((each.name, each.version) for each in distributions(path=[*sys.path, str(packages())]))
+def on_stock(library, file, source):
+    installed = sorted((each.name, each.version) for each in distributions(path=search_path(library)))
     state = digest(sys.version, installed, source, file.read_text(), ONE_IN.get(file.name))
     kept = FOLDER / "stock" / f"{source.name}-{file.stem}-{state[:12]}.json"
     if not kept.exists():
         kept.parent.mkdir(exist_ok=True)
-        kept.write_text(json.dumps(run(file, source, is_shimmed=False)))
+        kept.write_text(json.dumps(run(library, file, source, is_shimmed=False)))
     return json.loads(kept.read_text())
 
 
-def packages():
-    return FOLDER / f"packages-{sys.implementation.cache_tag}{sys.abiflags}"
+def packages(library):
+    return FOLDER / f"{'clients' if library in CLIENTS else 'packages'}-{sys.implementation.cache_tag}{sys.abiflags}"
+
+
+def search_path(library):
+    return [*sys.path, str(packages(library))]
 
 
 def differences(stock, shimmed):
@@ -134,8 +153,9 @@ def main():
             parser.error(f"--source takes one of {', '.join(SUITES)} and a folder, not {library}={folder}")
 
     FOLDER.mkdir(parents=True, exist_ok=True)
-    install = ["pip", "install", "-q", "--no-deps", "-p", sys.executable, "--target", packages()]
-    subprocess.run([find_uv(), *install, "-r", CHECKOUT / "requirements" / "upstream.txt"], check=True)
+    for library, requirements in {"torch": "upstream.txt", CLIENTS[0]: "clients.txt"}.items():
+        install = ["pip", "install", "-q", "--no-deps", "-p", sys.executable, "--target", packages(library)]
+        subprocess.run([find_uv(), *install, "-r", CHECKOUT / "requirements" / requirements], check=True)
     total, differing = Counter(), 0
     for library in SUITES:
         if (source := given.get(library) or source_of(library)) is None:
@@ -146,10 +166,10 @@ def main():
         for file in files_of(library, source):
             if args.words and not any(word in f"{library}/{file.name}" for word in args.words):
                 continue
-            stock = on_stock(file, source)
+            stock = on_stock(library, file, source)
             counts = Counter(outcome for outcome, _ in stock.values())
             total += counts
-            found = [] if args.stock_only else list(differences(stock, run(file, source, is_shimmed=True)))
+            found = [] if args.stock_only else list(differences(stock, run(library, file, source, is_shimmed=True)))
             differing += len(found)
             print(f"{library}/{file.name}: {dict(counts)}", *found, sep="\n", flush=True)
     print(f"On stock: {dict(total)}." + f" Outcomes that differ under ftsafe: {differing}." * (not args.stock_only))

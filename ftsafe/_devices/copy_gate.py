@@ -16,6 +16,7 @@ from ftsafe._sync import request
 from ftsafe._sync.lock import Claim, Lock
 from ftsafe._sync.modes import Access, writing
 from ftsafe._sync.object_locks import locked
+from ftsafe._torch import captures
 from ftsafe._torch.copies import indices_in_use, intercept_copies
 
 EMPTY_CACHE_TIMEOUT = 30.0
@@ -110,6 +111,8 @@ def _try_to_empty(device_type: str, empty_cache: Callable[[], object], timeout: 
     backend = getattr(torch, device_type, None)
     indices = indices_in_use(device_type)
     must_wait = len(indices) > 1 and not _is_capturing(backend)  # the allocator frees nothing during a capture
+    if must_wait and captures.is_underway_elsewhere(device_type):  # nor during another's, which a wait would spoil
+        return True
     if must_wait:
         gate_copies(device_type)
         _wait_for_queued_work(device_type, indices)  # before other threads' copies are kept out, since it can be long

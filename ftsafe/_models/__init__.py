@@ -14,6 +14,7 @@ docs/design.md has the invariant, and the argument that this code keeps it. Read
     readers       which attributes the code of its calls reads
     likely_writes the scan, widened for a third-party module that has not been watched
     model_claim   what all calls' claims share, and how one passes a call that lasts
+    stream_order  the order of their kernels on a GPU
     backstop      writes in C that show only afterwards
     lasting       state that lasts from one call to the next
     notes         what the barriers have seen of one call

@@ -5,12 +5,14 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from ftsafe._models import stream_order
 from ftsafe._models.calls import NOTHING, models
 from ftsafe._models.parts import forget_parts
 from ftsafe._models.tree import Tree
 from ftsafe._overrides.propagation import ExplicitBlock, InheritedBlock
 from ftsafe._sync.lock import Claim
 from ftsafe._sync.modes import Access, writing
+from ftsafe._torch.cuda import may_have_streams
 from ftsafe._torch.eager import never_compiled, stays_eager
 
 
@@ -68,7 +70,33 @@ def _end(claim: Claim, error: BaseException | None = None) -> None:
     claim.mode = NOTHING
 
 
-class Exclusive(ExplicitBlock):
+class Writer(Claim):
+    """A claim that has `tree` to itself, on the devices' streams too."""
+
+    target: Any = None
+    tree: Tree | None = None
+    _streams: Any = ()
+
+    def acquire(self) -> None:
+        super().acquire()
+        if self.wait is None:  # or a task is yet to await it
+            self.order_streams()
+
+    def order_streams(self) -> None:
+        if may_have_streams() and (tree := self.tree) is not None:
+            self._streams = stream_order.begin(self.target, self.mode)
+            stream_order.keep_memory_of([*tree.modules, *tree.owners])
+
+    def release(self) -> None:
+        try:
+            if may_have_streams() and self.tree is not None and self in self.lock.holders:
+                stream_order.end(self.target, self.mode, self._streams)
+        finally:
+            self.target = self.tree = None  # a context may list the claim for long
+            super().release()
+
+
+class Exclusive(Writer, ExplicitBlock):
     def release(self) -> None:
         try:
             if self.is_open:
@@ -77,6 +105,12 @@ class Exclusive(ExplicitBlock):
             super().release()
 
 
+class _Alone(Writer, InheritedBlock):
+    pass
+
+
 def alone_in(*targets: Any, what: str) -> Claim:
     """Return a block that keeps other requests' calls out of `targets`. `what` names it in messages."""
-    return InheritedBlock(models, writing(Tree(*targets).everything()), what)
+    claim = _Alone(models, writing((tree := Tree(*targets)).everything()), what)
+    claim.target, claim.tree = targets[0], tree
+    return claim

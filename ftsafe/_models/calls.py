@@ -17,7 +17,7 @@ from torch.nn import Module
 from ftsafe._code.resolver import class_attribute
 from ftsafe._errors import log, warn_and_go_on
 from ftsafe._libraries import home_of_class, is_third_party
-from ftsafe._models import backstop, facts, watching
+from ftsafe._models import backstop, facts, stream_order, watching
 from ftsafe._models.history import histories
 from ftsafe._models.lasting import warn_if_state_lasts
 from ftsafe._models.likely_writes import likely_writes
@@ -36,6 +36,7 @@ from ftsafe._sync.request import blocks
 from ftsafe._sync.upgrades import upgrade
 from ftsafe._sync.waits import graph
 from ftsafe._torch import names
+from ftsafe._torch.cuda import may_have_streams
 from ftsafe._torch.eager import never_compiled
 from ftsafe._torch.hook_lock import hook_lock
 
@@ -90,7 +91,7 @@ class Call(ModelClaim):
     needs_no_judging: Set[object] = _NOBODY
     """Once it is plain that the call writes a lot, all that it has to itself."""
     budget = _FIRST_BUDGET
-    _began_alone = _is_blind = _is_precaution = _is_a_guess = False
+    _began_alone = _is_blind = _is_precaution = False
     _versions: tuple[object, backstop.Versions] | None = None
     _cpu_began: float | None = None
 
@@ -144,7 +145,7 @@ class Call(ModelClaim):
             else:
                 self.parts = self.mode = parts
             self.acquire()
-            is_outdated = self._is_a_guess and not signature.is_new
+            is_outdated = self.is_a_guess and not (signature.is_new and self._likely_writes())
             if holds is signature.holds and not parts.changed and history.parts is parts and not is_outdated:
                 break
             # While it waited, a holder has changed the object, or shown that such calls write or no longer do.
@@ -152,7 +153,9 @@ class Call(ModelClaim):
             if not is_outdated or not (tries := tries - 1):
                 break
             self.release()
-            self._began_alone = self._is_precaution = self._is_a_guess = self.is_unwatched = False
+            self._began_alone = self._is_precaution = self.is_a_guess = self.is_unwatched = False
+        if may_have_streams():
+            self._order_streams()
         if not (self._is_blind or self.may_be_endless):  # blind, an inner call's options may make it write unseen
             self.inside = parts.covered
         if watching.switched_off and not self.is_unwatched:
@@ -161,6 +164,12 @@ class Call(ModelClaim):
             self._versions = history.last_write, backstop.versions_in(parts)
         if signature.is_new:
             self._cpu_began = thread_time()
+
+    def _order_streams(self) -> None:
+        streams = stream_order.begin(self.target, self.mode)
+        self.streams = streams if self.streams is None else self.streams
+        if self.mode.writes:
+            stream_order.keep_memory_of(self.parts.among(self.mode.writes))
 
     def _choose_mode(self, holds: Set[int]) -> Parts:
         signature, target = self.signature, self.target
@@ -188,7 +197,7 @@ class Call(ModelClaim):
         elif signature.is_new and not self.is_open_ended and (likely := self._likely_writes()):
             # Or the first calls, which often come together, would all have begun when they came to the write.
             self.mode, self.advice = _Turn(parts, {id(target)}), _advice(likely)
-            self._is_precaution = self._is_a_guess = True
+            self._is_precaution = self.is_a_guess = True
         return parts
 
     def _likely_writes(self) -> list[str]:
@@ -205,7 +214,7 @@ class Call(ModelClaim):
         if self.is_inside is None and self.thread == get_ident() and not self.is_unwatched:
             calls = (each for each in _callers(frame) if each.f_code.co_name in (names.CALL, names.OUTER_CALL))
             self.inside, self.is_inside = _NOBODY, {id(each.f_locals.get("self")) for each in calls}
-            if self._is_a_guess:
+            if self.is_a_guess:
                 self.shrink()
             with graph:
                 graph.departures.append(self)
@@ -237,7 +246,9 @@ class Call(ModelClaim):
         """
         notes, signature, root = self.take_notes(), self.signature, id(self.parts.root())
         with _widening:
-            before, self._is_precaution = self.written, False
+            if self.is_a_guess:
+                self.advice = _advice([reason])
+            before, self._is_precaution, self.is_a_guess = self.written, False, False
             if before is not None and name not in before:
                 self.written = before | {name} if name else None
         if signature.written is not None and name not in signature.written:
@@ -267,7 +278,7 @@ class Call(ModelClaim):
 
     def hold(self, keys: Set[int], reason: str, *, again: bool = False) -> tuple[Claim, ...]:
         """Return the calls that it had to pass. `again` also waits for those that have gone past it by names."""
-        if not (again and len(models.holders) > 1) and not (keys := keys - self.mode.writes):
+        if not (again and (models.queue or len(models.holders) > 1)) and not (keys := keys - self.mode.writes):
             return ()
 
         def widen() -> None:
@@ -279,7 +290,10 @@ class Call(ModelClaim):
                     self.mode, self.advice = _Turn(self.parts, keys), advice
 
         with hook_lock.set_aside():
-            return upgrade(self, keys, advice := _advice([reason]), widen)
+            passed = upgrade(self, keys, advice := _advice([reason]), widen)
+        if may_have_streams():
+            self._order_streams()
+        return passed
 
     def shrink(self) -> bool:
         """A call that began alone only because the last one wrote, and has not written, may be waiting for company."""
@@ -287,7 +301,9 @@ class Call(ModelClaim):
             was_precaution, self._is_precaution = self._is_precaution, False
             if was_precaution:
                 self.mode = self.parts
-                if not self._is_a_guess:
+                if self.is_a_guess:  # and the calls that wait for it need not guess in their turn
+                    self.is_a_guess, self.signature.likely_writes = False, []
+                else:
                     self.signature.holds = _NOBODY
                 models.writers.pop(self, None)
         return was_precaution
@@ -312,6 +328,8 @@ class Call(ModelClaim):
                 self.notes or self.signature.is_new or self._versions or self.overhead > _LEAST_OVERHEAD
             ):
                 self._learn(has_returned, messages)
+            if may_have_streams() and self.is_open:
+                stream_order.end(self.target, self.mode, self.streams or ())
         finally:
             self._close()
         for say in messages:  # only now, because a handler is the program's code and may call the model

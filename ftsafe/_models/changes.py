@@ -18,7 +18,7 @@ from torch.nn import Module
 
 from ftsafe._libraries import home_of_class, is_from_a_library
 from ftsafe._models import facts
-from ftsafe._models.blocks import versions_of
+from ftsafe._models.blocks import Writer, versions_of
 from ftsafe._models.calls import NOTHING, Call, models
 from ftsafe._models.gate import inherited_calls
 from ftsafe._models.model_claim import ModelClaim
@@ -40,6 +40,7 @@ from ftsafe._torch.eager import never_compiled, stays_eager
 TIMEOUT = 600
 """In seconds, as for `exclusive`."""
 _OF_MODE = ("train", "eval")
+_WITHOUT_KERNELS = (*_OF_MODE, "requires_grad_")
 
 
 class _Everything(Access):
@@ -60,7 +61,7 @@ class _Everything(Access):
             self.reads = self.writes = {*tree.everything(), *versions, *weights}
 
 
-class _Change(Claim):
+class _Change(Writer):
     is_inherited = True
     advice = "To choose how long a change may wait, make it inside ftsafe.exclusive(model, timeout=...)."
 
@@ -70,6 +71,8 @@ class _Change(Claim):
         steady = [each.mode for each in own if each.thread == get_ident()]
         mode = Access(versions_of(tree)) if changes_nothing else _Everything(tree, name, steady)
         super().__init__(models, mode, f"{type(target).__name__}.{name}()")
+        if not (changes_nothing or name in _WITHOUT_KERNELS):
+            self.target, self.tree = target, tree
         self.timeout, self.deadline = TIMEOUT, monotonic() + TIMEOUT
         if own:  # a thread that a call has started is not thereby allowed to change the model under it
             self.strangers = tuple(each for each in inherited_calls() if each.thread != self.thread)
@@ -81,7 +84,7 @@ class _Change(Claim):
 
     def release(self) -> None:
         try:
-            if self.is_open and not self.mode.is_read and self.name not in (*_OF_MODE, "requires_grad_"):
+            if self.is_open and not self.mode.is_read and self.name not in _WITHOUT_KERNELS:
                 forget_parts(self.covers)
                 renew_uses(self.covers)
         finally:
@@ -94,11 +97,16 @@ class _WaitBetweenLayers(WaitWithMutexes):
 
     def sleep(self, seconds: float) -> None:
         claim, has_stalled = self.claim, monotonic() - self.began >= stalls.stall_time()
+        # A loop that sets its mode as it starts may be what the calls in flight are waiting for.
+        is_by_a_loop = any(
+            getattr(each, "is_open_ended", False) and each.thread == claim.thread for each in claim.owned
+        )
         with graph:
-            for holder in [each for each in claim.blockers() if isinstance(each, ModelClaim) and each.may_be_endless]:
-                holder.lets_modes_change |= has_stalled
-                claim.owned += (holder,) * holder.lets_modes_change
-            if getattr(self.blocker, "lets_modes_change", False):
+            for holder in [each for each in claim.blockers() if isinstance(each, ModelClaim)]:
+                holder.lets_modes_change |= has_stalled and holder.may_be_endless
+                is_waiting = holder.is_inside is not None or holder.thread in graph.waits
+                claim.owned += (holder,) * (holder.lets_modes_change or (is_by_a_loop and is_waiting))
+            if self.blocker in claim.owned:
                 models.examine(claim)
         super().sleep(seconds)
 

@@ -84,6 +84,8 @@ def _block(name: str, steps: Steps, targets: tuple[Any, ...], timeout: float) ->
             with ExitStack() as at_the_end:
                 for claim in claims(at_the_end):
                     await held.enter_async_context(Awaited(claim))
+                    if isinstance(claim, Exclusive):
+                        claim.order_streams()
                 yield
 
     return Decorating(block, async_block)
@@ -114,6 +116,7 @@ def _exclusive(originals: tuple[Any, ...], at_the_end: ExitStack) -> Iterator[Cl
 def _alone_in(targets: Sequence[Any]) -> Iterator[Claim]:
     yield from drain(_intercept(targets), "", is_explicit=True)
     claim = Exclusive(models, writing({*(tree := Tree(*targets)).everything(), *versions_of(tree)}), "")
+    claim.target, claim.tree = targets[0], tree
     # A task or thread that was started inside `shared` has it in its context, but its swap is what that keeps out.
     claim.strangers = tuple(block for block in request.current() if _keeps_this_task_out(block))
     yield claim

@@ -8,12 +8,17 @@ such a call *has gaps*: its layers' calls take claims of their own. Another call
 """
 
 from collections.abc import Collection, Set
+from time import monotonic
 from types import FrameType
 from typing import Any
 
 from ftsafe._models.mutexes import Taken, WaitWithMutexes
+from ftsafe._process.threads import busy_share, cpu_seconds, is_runnable
 from ftsafe._sync.claims import Claim
 from ftsafe._sync.waits import graph
+
+_SECONDS_OF_A_GUESS = 0.25
+"""A holder that is idle for so long gives up a guessed turn. Its barriers still stop it before it writes."""
 
 
 class ModelClaim(Claim):
@@ -29,6 +34,10 @@ class ModelClaim(Claim):
     is_inside: Set[int] | None = None
     """Once it has waited for another thread: the modules whose calls it was in."""
     lets_modes_change = False
+    is_a_guess = False
+    """It has begun with a turn only because its code looks as if it writes, and has not written yet."""
+    streams: Any = None
+    """What `stream_order.begin` gave."""
     written: frozenset[str] | None = frozenset()
     """The attributes that it has its turn for, or None if that is for more than plain attributes."""
 
@@ -55,9 +64,12 @@ class ModelClaim(Claim):
     def may_pass(self, holder: "ModelClaim") -> bool:
         if holder.has_gaps() and self.may_work_for(holder) and holder.mode.writes.isdisjoint(self.modules()):
             return not holder.is_inside or holder.is_inside.isdisjoint(self.modules())
-        return (self.has_gaps() or holder.has_gaps()) and self._hides_from(holder) and holder._hides_from(self)
+        may_look = self.is_a_guess or self.has_gaps() or holder.has_gaps()
+        return may_look and self._hides_from(holder) and holder._hides_from(self)
 
     def _hides_from(self, other: "ModelClaim") -> bool:
+        if self.is_a_guess:  # which only keeps calls from beginning together
+            return not other.is_a_guess
         if not (written := self.written):
             return written is not None and not self.mode.writes
         return other.names_read().isdisjoint({"*", *written}) and written.isdisjoint(other.written or ())
@@ -69,12 +81,29 @@ class WaitOfACall(WaitWithMutexes):
     def __init__(self, claim: Claim, frame: FrameType, call: ModelClaim, taken: list[Taken]) -> None:
         super().__init__(claim, frame)
         self.call, self.taken = call, taken
+        self._passed: dict[Claim, object] = {}
+        """With what each had written by then. A holder names what it is about to write before it looks for others."""
+        self._look()
+
+    def may_pass(self, holder: Claim) -> bool:
+        return holder in self._passed and self._passed[holder] is getattr(holder, "written", None)
+
+    def _look(self) -> list[ModelClaim]:
+        """Return the calls that are in the way."""
+        written = {each: each.written for each in self.claim.blockers() if isinstance(each, ModelClaim)}
+        self._passed.update({each: written[each] for each in filter(self.call.may_pass, written)})
+        return list(written)
 
     def sleep(self, seconds: float) -> None:
-        holders = [each for each in self.claim.blockers() if isinstance(each, ModelClaim)]
-        written = {each: each.written for each in holders}
-        if passed := list(filter(self.call.may_pass, holders)):
-            with graph:  # a holder names what it is about to write before it looks for others
-                self.claim.passes += tuple(each for each in passed if each.written is written[each])
+        holders = self._look()
+        if any(map(self.may_pass, holders)):
+            with graph:
                 self.claim.lock.examine(self.claim)
-        super().sleep(seconds)
+        guesses = {each: cpu_seconds(each.thread) for each in holders if each.is_a_guess and each.thread}
+        began = monotonic()
+        super().sleep(min(seconds, _SECONDS_OF_A_GUESS) if guesses else seconds)
+        if (slept := monotonic() - began) >= _SECONDS_OF_A_GUESS:
+            for holder, before in guesses.items():
+                thread = holder.thread or 0
+                if cpu_seconds(thread) - before < busy_share() * slept and not is_runnable(thread) and holder.shrink():
+                    self.claim.lock.departed(holder)

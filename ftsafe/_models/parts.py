@@ -9,7 +9,7 @@ A part that is not on record is the dangerous case, and these keep the record wh
 - the first store of a call that seems to go elsewhere has the helpers and containers looked at again.
 """
 
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -193,6 +193,11 @@ class Parts(Record, Access):
         """Return the modules and helpers."""
         found = (self._follow(place) for place in list(self.places.values()))
         return [each.value for each in found if each and sort_of(type(each.value)) in (Sort.MODULE, Sort.HELPER)]
+
+    def among(self, keys: Set[object]) -> Iterator[Any]:
+        """Yield the parts that have these keys."""
+        places = (place for key in list(keys) if (place := self.places.get(key)) and key not in self.classes)  # type: ignore[call-overload]
+        yield from (value for value, _ in self._fetch(places))
 
     def everything(self) -> Set[int]:
         """Return what a call holds when it may write anywhere: the modules and helpers.

@@ -1,5 +1,6 @@
 """Which attributes the third-party code of an object's calls reads, found by following names."""
 
+import dis
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
@@ -89,7 +90,12 @@ class Search:
         uses.read.update("*" * (not listing.is_understood))
         for value in listing.kept:
             (uses.kept if value.form is Form.ATTRIBUTE else uses.viewed).update(path[-1] for path in value.paths)
-        self.pending += [(inner, namespace, enclosed) for inner in code.co_consts if isinstance(inner, CodeType)]
+        for step in dis.get_instructions(code) if any(type(each) is CodeType for each in code.co_consts) else ():
+            if type(inner := step.argval) is CodeType:
+                # As in `with self.ready: self.ready.wait_for(lambda: self.pending)`.
+                is_locked = any(name_of_block(each) in self._locks for each in listing.locks_at(step.offset))
+                if not (is_locked and inner.co_name == "<lambda>"):
+                    self.pending.append((inner, namespace, enclosed))
         stored_from: dict[str, str] = {}
         for site in listing.sites:
             if site.action is Action.STORE_ATTRIBUTE and site.value.form is Form.LOCAL:

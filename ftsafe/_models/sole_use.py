@@ -15,6 +15,7 @@ from weakref import ref
 from torch.nn import Module
 
 from ftsafe._libraries import home_of_class
+from ftsafe._models import stream_order
 from ftsafe._models.blocks import versions_of
 from ftsafe._models.calls import NOTHING, models
 from ftsafe._models.gate import call_for
@@ -28,6 +29,7 @@ from ftsafe._sync.claims import Claim, Wait
 from ftsafe._sync.modes import Access
 from ftsafe._sync.request import blocks
 from ftsafe._torch import names
+from ftsafe._torch.cuda import may_have_streams
 from ftsafe._torch.eager import never_compiled
 
 _NOBODY: Any = frozenset()
@@ -125,14 +127,20 @@ class SoleCall(ModelClaim):
     @never_compiled
     def begin(self) -> None:
         self.acquire()
+        if may_have_streams():
+            self.streams = stream_order.begin(self.target, self.mode)
         if not self.may_be_endless:
             self.inside = self.mode.inside
 
     @never_compiled
     def end(self, *, has_returned: bool) -> None:
         self.inside = _NOBODY
-        self.release()
-        self.target, self.mode = None, NOTHING  # a context may list the claim for long
+        try:
+            if may_have_streams() and self.is_open:
+                stream_order.end(self.target, self.mode, self.streams or ())
+        finally:
+            self.release()
+            self.target, self.mode = None, NOTHING  # a context may list the claim for long
 
     @never_compiled
     def abandon(self, error: BaseException) -> None:

@@ -67,7 +67,7 @@ def inherited() -> Stack:
     if not (stack := request.current()):
         return stack
     if not holds_a_lock(stack):
-        return tuple(block for block in stack if block is not LOAN)
+        return tuple(block for block in stack if block.is_inherited)
     if _is_library_at_work():
         return _lent(stack)
     return (*(block for block in stack if block.is_inherited and block is not _FROM_A_HOLDER), _FROM_A_HOLDER)

@@ -44,6 +44,8 @@ def _may_do_work(thread: threading.Thread) -> bool:
 class View(Mode):
     """It is also the mode in which its calls hold the lock."""
 
+    is_inherited = True
+
     def __init__(self, outer: "View | None" = None, *, is_used_up: bool = False) -> None:
         self.outer, self.is_read, self.is_open, self._is_used_up = outer, outer is None, True, is_used_up
         self.values: Values = {}
@@ -139,6 +141,7 @@ class Staged(ForkAware):
         """Be inside `stock`, upstream's block, with a view of one's own. What it does not undo passes outwards."""
         view = view or View(self.own_view(), is_used_up=self.is_used_up)
         with _Viewing() as scope:
+            scope.is_inherited = view.is_inherited
             scope.on_close(lambda: self._forget(view))
             is_beside_a_block = bool(self.views) and view.outer is self.common  # as between greenlets
             self.views[view] = None

@@ -47,13 +47,16 @@ class Redirect:
         with _lock:
             self.target, self._is_open = target, True
             if self not in (below := _redirects_on(self.function)):
-                self._link(f"{_PARAMETER}{len(below)}")
+                # Those that lie on another's original come and go, and have parameters of their own.
+                self._link(f"{_PARAMETER}{sum(each.function is self.function for each in below)}")
 
     def close(self) -> None:
         """Pass calls through from now on, and give the code back unless another redirect lies on top."""
         with _lock:
             self.target, self._is_open = self.original, False
             while (top := redirect_of(self.function)) is not None and not top._is_open:
+                if (inner := redirect_of(top.original)) is not None and inner.function is top.original:
+                    break  # that code needs the original's own defaults
                 _set_code(self.function, top.original.__code__)
                 if vars(self.function).get("__wrapped__") is top.original:
                     del vars(self.function)["__wrapped__"]

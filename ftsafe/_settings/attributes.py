@@ -62,6 +62,8 @@ class OwnValue:
         with patching:
             if not isinstance(class_attribute(kind, name), OwnValue):
                 type.__setattr__(kind, name, cls(kind, name))
+                if not hasattr(class_attribute(kind, "__reduce_ex__"), "gives_own_values"):
+                    type.__setattr__(kind, "__reduce_ex__", _with_own_values(kind))
 
     def __get__(self, owner: Any, kind: Any = None) -> Any:
         value = ABSENT
@@ -156,13 +158,37 @@ def values_in(place: Place) -> list[Any]:
 
 def own_values(owner: object) -> dict[str, Any]:
     """Return the attributes of which the caller sees another value than the object has."""
-    keys = [key for key in _slots.copy() if key[0] == id(owner)]  # type: ignore[index]
-    return {key[1]: value for key in keys if (value := lookup(key, REAL)) is not REAL}  # type: ignore[index]
+    classes = (vars(kind).copy() for kind in type(owner).__mro__)
+    names = [name for members in classes for name, member in members.items() if isinstance(member, OwnValue)]
+    own = {name: lookup((id(owner), name), REAL) for name in names}
+    seen = {name: getattr(owner, name) for name, value in own.items() if value is not REAL and value is not ABSENT}
+    return {name: dict(value) if type(own[name]) is dict else value for name, value in seen.items()}
+
+
+def _with_own_values(kind: Any) -> Callable[[Any, int], Any]:
+    """A copy or a pickle is of the object as the caller sees it."""
+    own = vars(kind).get("__reduce_ex__")
+
+    def __reduce_ex__(owner: Any, protocol: int) -> Any:
+        parts = own(owner, protocol) if own else super(kind, owner).__reduce_ex__(protocol)
+        if _slots and type(parts) is tuple and len(parts) > 2 and type(parts[2]) is dict:
+            return (*parts[:2], parts[2] | own_values(owner), *parts[3:])
+        return parts
+
+    vars(__reduce_ex__)["gives_own_values"] = True
+    return __reduce_ex__
+
+
+def forget_values(place: Place, is_stale: Callable[[Any], object]) -> None:
+    with lock:
+        if (slot := _slots.get(place.key)) is not None:
+            for entry in [each for each in slot.entries.values() if is_stale(each.value)]:
+                slot.drop(entry.flow)
 
 
 def assign(place: Place, value: Any, spelling: Spelling) -> None:
     """Store a plain attribute as a setting."""
-    chain = _chain_for(spelling)
+    chain = chain_for(spelling.name)
     if not (chain or _slots or open_isolated):
         place.write(value)
         return
@@ -183,7 +209,7 @@ def setting(
 
     The caller keeps other users of the objects out. Unless it `is_certain`, a run that changes nothing sets nothing.
     """
-    chain = _chain_for(spelling)
+    chain = chain_for(spelling.name)
     if not (chain or _slots or open_isolated):
         yield
         return
@@ -202,7 +228,9 @@ def setting(
             place.write(was)
         raise
     new = [place.read() for place in places]
-    pairs = [pair for place, *pair in zip(places, new, seen, strict=True) if not place.is_derived]
+    pairs = [
+        pair for place, *pair in zip(places, new, seen if reads_them else real, strict=True) if not place.is_derived
+    ]
     is_unchanged = all(_is_same(*pair) for pair in pairs)
     intent = _Intent(places, chain, spelling)
     with lock:
@@ -216,11 +244,6 @@ def setting(
         for place, value, is_there in zip(places, real, new, strict=True):
             if value is not is_there:
                 place.write(value)
-
-
-def _chain_for(spelling: Spelling) -> Chain:
-    callers.open_block_if_entering(spelling)
-    return chain_for(spelling.name)
 
 
 class _Intent:

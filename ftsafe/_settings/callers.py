@@ -17,12 +17,13 @@ from ftsafe._overrides.staged import others_may_run
 from ftsafe._process.monitoring import Monitor, frame_of
 from ftsafe._settings.flows import Block, lock
 from ftsafe._sync.claims import Claim
-from ftsafe._sync.generators import follow_generator
+from ftsafe._sync.generators import POOLS, follow_generator
 from ftsafe._sync.request import current
 
 MakeBlock = Callable[[], AbstractContextManager[object]]
 
 _OWN = ("ftsafe._", "ftsafe.shims")
+_SERVERS = (*_OWN, *POOLS, "fastapi.", "litestar.", "aiohttp.", "quart.", "gradio.", "asyncio.")
 _ENDS = {"__enter__": "__exit__", "__aenter__": "__aexit__"}
 _DEEPEST = 4
 """How many frames may lie between a context manager and the setter, as `set_seed` does."""
@@ -33,13 +34,28 @@ class Spelling(NamedTuple):
 
     name: str
     getters: Set[str]
-    setters: Set[str]
+    setters: Set[str] = frozenset()
+    """Here "[]=" stands for a store or deletion of an item."""
+    holder: str = ""
+    """A name that both need as well."""
+
+
+class Access(NamedTuple):
+    """How to read all of a setting, in a form that can be compared, and how to put that in place."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
 
 
 def callers() -> Iterator[FrameType]:
+    """Yield the frames that are not ftsafe's, nor contextlib's on its behalf."""
     frame: FrameType | None = sys._getframe(1)
+    is_own = True
     while frame is not None:
-        is_own = str(frame.f_globals.get("__name__")).startswith(_OWN) or frame.f_code.co_filename == "<ftsafe route>"
+        home = str(frame.f_globals.get("__name__"))
+        is_own = (
+            home.startswith(_OWN) or frame.f_code.co_filename == "<ftsafe route>" or (is_own and home == "contextlib")
+        )
         if not is_own:
             yield frame
         frame = frame.f_back
@@ -79,10 +95,16 @@ class _Names(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _names(code: CodeType) -> _Names:
-    steps = [step for step in dis.get_instructions(code) if type(step.argval) is str or step.opname == "YIELD_VALUE"]
+    steps = list(dis.get_instructions(code))
     first = next((at for at, step in enumerate(steps) if step.opname == "YIELD_VALUE"), len(steps))
-    loaded = (step.argval for step in steps if step.opname.startswith("LOAD_") and "FAST" not in step.opname)
-    return _Names(frozenset(loaded), *(frozenset(step.argval for step in part) for part in (steps[first:], steps)))
+    loads = [step for step in steps if step.opname.startswith("LOAD_") and "FAST" not in step.opname]
+    return _Names(*(frozenset(map(_name_at, part)) for part in (loads, steps[first:], steps)))
+
+
+def _name_at(step: dis.Instruction) -> str:
+    return (
+        "[]=" if step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR") else step.argval if type(step.argval) is str else ""
+    )
 
 
 def _with_helpers(names: Set[str], namespace: dict[str, Any]) -> set[str]:
@@ -95,23 +117,33 @@ class _Entry(NamedTuple):
 
     frame: FrameType
     blocks: list[Block]
+    saved: list[tuple[Access, Any]]
 
 
 _entries: dict[object, list[_Entry]] = {}
 """By a generator's frame, or by a manager's id."""
 
 
-def open_block_if_entering(spelling: Spelling, make_own: MakeBlock = nullcontext) -> None:
-    """A context manager that reads a setting, sets it on entry and sets it again on exit, is a block.
+def open_block_if_entering(spelling: Spelling, access: Access | None, make_own: MakeBlock = nullcontext) -> None:
+    """A context manager that reads a process-wide setting, sets it on entry and sets it again on exit, is a block.
 
-    With one flow of work there is nobody to hide it from, so then it stays stock's. `make_own` is for state that
-    has a kind of block already, which then lasts as long.
+    With one flow of work there is nobody to hide it from, so then it stays stock's. `make_own` is for state that has a
+    kind of block already. With `access`, a value that the exit does not restore after all is passed outwards.
     """
     for frame in islice(callers(), _DEEPEST):
         if (found := _manager_of(frame, spelling)) is not None:
-            if others_may_run() and _monitor.is_available():
-                _open(frame, *found, spelling.name, make_own)
+            if others_may_run() and _is_entered_by_the_program(frame) and _monitor.is_available():
+                _open(frame, *found, spelling.name, access, make_own)
             return
+
+
+def _is_entered_by_the_program(entry: FrameType) -> bool:
+    """A server enters a lifespan or a dependency for the sake of other code. The libraries' own blocks have shims."""
+    frame = entry.f_back
+    while frame is not None and (frame.f_code.co_name in _ENDS or frame.f_globals.get("__name__") == "contextlib"):
+        frame = frame.f_back
+    is_by_a_server = frame is None or str(frame.f_globals.get("__name__")).startswith(_SERVERS)
+    return not (is_by_a_server or is_from_a_library(entry.f_globals.get("__name__")))
 
 
 def _manager_of(frame: FrameType, spelling: Spelling) -> tuple[object, CodeType] | None:
@@ -128,18 +160,22 @@ def _manager_of(frame: FrameType, spelling: Spelling) -> tuple[object, CodeType]
         read = _names(code).loaded | (_names(made.__code__).loaded if type(made) is FunctionType else frozenset())
     else:
         return None
-    saves = not spelling.getters.isdisjoint(_with_helpers(read, namespace))
-    return (key, end) if saves and not spelling.setters.isdisjoint(_with_helpers(restored, namespace)) else None
+    sides = (spelling.getters, _with_helpers(read, namespace)), (spelling.setters, _with_helpers(restored, namespace))
+    is_a_block = all(not names.isdisjoint(found) and spelling.holder in {"", *found} for names, found in sides)
+    return (key, end) if is_a_block else None
 
 
-def _open(frame: FrameType, key: object, end: CodeType, setting: str, make_own: MakeBlock) -> None:
+def _open(
+    frame: FrameType, key: object, end: CodeType, setting: str, access: Access | None, make_own: MakeBlock
+) -> None:
     _monitor.watch(end, "PY_RETURN")
     _monitor.watch_everywhere("PY_UNWIND")  # this one cannot be had for one function
     with lock:
         entries = _entries.setdefault(key, [])
         if (entry := next((each for each in entries if each.frame is frame), None)) is None:
-            entries.append(entry := _Entry(frame, []))
+            entries.append(entry := _Entry(frame, [], []))
     if not any(block.keeps(setting) for block in entry.blocks):
+        entry.saved.extend([(access, access.read())] if access else ())
         entry.blocks.append(block := Block(frozenset([setting])))
         block.begin_here()
         follow_generator(block, frame)
@@ -166,8 +202,13 @@ def _leave(key: object, failed_entry: FrameType | None = None) -> None:
         entries[:] = [each for each in entries if each not in found]
         if not entries:
             _entries.pop(key, None)
-    for block in (block for entry in found for block in reversed(entry.blocks)):
-        block.end()
+    for entry in found:
+        left = [(access, before, access.read()) for access, before in entry.saved if entry in own]
+        for block in reversed(entry.blocks):
+            block.end()
+        for access, before, value in left:
+            if value != before and access.read() == before:  # or another request has set or used it meanwhile
+                access.write(value)
 
 
 _monitor = Monitor(PY_RETURN=_on_end, PY_UNWIND=_on_end)

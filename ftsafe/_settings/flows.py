@@ -47,7 +47,7 @@ class Flow(Overrides):
         self._on_own_thread: dict[Hashable, ExitStack] = {}
         self._keys = {}
 
-    def keeps(self, setting: str) -> bool:
+    def keeps(self, setting: object) -> bool:
         """Say whether nothing outside it sees what is set inside."""
         return False
 
@@ -103,7 +103,7 @@ class Block(Flow):
         super().__init__()
         self.settings = settings
 
-    def keeps(self, setting: str) -> bool:
+    def keeps(self, setting: object) -> bool:
         return self.settings is None or setting in self.settings
 
     def begin_here(self) -> None:
@@ -118,8 +118,7 @@ def flows_here() -> Chain:
 
 def chain_for(setting: str) -> Chain:
     """Return the flows for which the caller is about to make a setting. None of them means everyone."""
-    for flow in [flow for flow in setters.copy() if flow.is_over()]:
-        flow.end()
+    _end_those_that_are_over()
     own_flow()
     chain: list[Flow] = []
     for flow in flows_here():
@@ -129,12 +128,20 @@ def chain_for(setting: str) -> Chain:
     return tuple(chain)
 
 
+def _end_those_that_are_over() -> None:
+    """Nothing announces the end of a trio task or a foreign thread, and asyncio does so late."""
+    for flow in [flow for flow in setters.copy() if flow.is_over()]:
+        flow.end()
+
+
 def block_of(chain: Chain) -> Flow | None:
     return chain[-1] if chain and chain[-1].is_block else None
 
 
 def note_use() -> None:
     """The caller is calling a model or a tokenizer, so what it has set was meant for itself. Check `setters` first."""
+    if "trio" in sys.modules:
+        _end_those_that_are_over()
     for flow in flows_here():
         flow.used_at = next(clock)
 
@@ -252,3 +259,7 @@ _following = _Following()
 
 def follow_flows(patch: Patch) -> None:
     patch.on_undo(_following.use())
+
+
+def are_followed() -> bool:
+    return propagation.jobs.wrap is not None

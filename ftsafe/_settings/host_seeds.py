@@ -1,18 +1,21 @@
 """Seeding Python's and numpy's global generators."""
 
+import pickle
 import random
+import sys
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
 
 from ftsafe._patching.patch import Function, Patch
-from ftsafe._settings.callers import Spelling
+from ftsafe._settings.callers import Access, Spelling
 from ftsafe._settings.flows import Flow
 from ftsafe._settings.resources import Private, Resource
 from ftsafe._sync.request import lookup
 from ftsafe._torch import host_random
 
+_KEPT = "_random_state"
 _PYTHONS = random.random.__self__  # type: ignore[attr-defined]
 
 
@@ -27,7 +30,11 @@ class _Generator(Private):
 
 class _Seed(Resource):
     def __init__(self, library: str, getter: str, setter: str) -> None:
-        super().__init__(Spelling(f"{library}'s seed", {getter}, {setter}))
+        def read() -> _State:
+            return _State(getattr(self.generator(), getter)())
+
+        access = Access(read, lambda state: getattr(self.generator(), setter)(state.value))
+        super().__init__(Spelling(f"{'Python' if library == 'random' else library}'s seed", {getter}, {setter}), access)
         self.library, self._getter = library, getter
         self.shared: Any = None
 
@@ -39,15 +46,16 @@ class _Seed(Resource):
 
     def watch(self) -> Callable[[], bool]:
         get_state = getattr(self.generator(), self._getter)
-        before = _position(get_state())
-        return lambda: _position(get_state()) != before
+        before = _State(get_state())
+        return lambda: _State(get_state()) != before
 
 
-def _position(state: Any) -> tuple[int, int]:
-    """Both libraries have a Mersenne twister, whose first word and position any draw changes."""
-    if isinstance(state, dict):  # numpy, after `set_bit_generator`
-        return hash(repr(state)), 0
-    return int(state[1][0]), int(state[2] if len(state) > 3 else state[1][-1])
+class _State:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _State) and pickle.dumps(self.value) == pickle.dumps(other.value)  # it has arrays
 
 
 SEEDS = {"random": _Seed("random", "getstate", "setstate"), "numpy": _Seed("numpy", "get_state", "set_state")}
@@ -82,3 +90,25 @@ def keep_numpys_seed(module: ModuleType, patch: Patch) -> None:
     (setting := SEEDS["numpy"]).shared = module.mtrand._rand
     patch.wrap(module, "seed", by_request)
     module.seed.__module__ = module.__name__  # for pickle
+
+
+class _CallersGenerator:
+    """SciPy's distributions keep numpy's global generator from when they were made."""
+
+    def __get__(self, owner: Any, kind: type | None = None) -> Any:
+        if owner is None or _KEPT not in vars(owner):
+            raise AttributeError(_KEPT)
+        return _numpys() if (kept := vars(owner)[_KEPT]) is SEEDS["numpy"].shared else kept
+
+    def __set__(self, owner: Any, generator: Any) -> None:
+        shared = SEEDS["numpy"].shared
+        vars(owner)[_KEPT] = shared if shared is not None and generator is _numpys() else generator
+
+
+def _numpys() -> Any:
+    return sys.modules["numpy.random.mtrand"]._rand
+
+
+def keep_scipys_seed(module: ModuleType, patch: Patch) -> None:
+    for kind in filter(None, map(vars(module).get, ("rv_generic", "multi_rv_generic"))):
+        patch.set(kind, _KEPT, _CallersGenerator())

@@ -12,7 +12,7 @@ import torch
 
 from ftsafe._overrides.environment import exported_environment, is_layered, is_private
 from ftsafe._patching.patch import Function, Patch
-from ftsafe._settings.callers import Spelling, is_by_a_library, open_block_if_entering
+from ftsafe._settings.callers import Access, Spelling, is_by_a_library, open_block_if_entering
 from ftsafe._torch.backend_flags import Flags, attention_flags, library_flags
 from ftsafe._torch.eager import unless_compiling
 
@@ -45,7 +45,7 @@ def make_blocks_of_flags(patch: Patch) -> None:
 def _open(flags: Flags, getter: str, setter: str) -> None:
     if not is_by_a_library():
         spelling = Spelling(flags.lock.name, {getter}, {setter})
-        open_block_if_entering(spelling, partial(flags.block, f"a block around {setter}", nullcontext()))
+        open_block_if_entering(spelling, None, partial(flags.block, f"a block around {setter}", nullcontext()))
 
 
 def make_blocks_of_variables(patch: Patch) -> None:
@@ -53,10 +53,17 @@ def make_blocks_of_variables(patch: Patch) -> None:
         def __setitem__(environ: Any, name: Any, value: Any) -> None:
             is_plain = environ is os.environ and type(name) is type(value) is str
             if is_plain and not is_by_a_library(but_for={"update"}) and is_layered() and not is_private([name]):
-                spelling = Spelling(f"os.environ[{name!r}]", {"get", "getenv", "copy", "dict"}, {"environ"})
-                open_block_if_entering(spelling, partial(exported_environment, {name: value}, spelling.name))
+                spelling = Spelling(
+                    f"os.environ[{name!r}]", {"get", "getenv", "copy", "dict"}, {"[]=", "pop", "update"}, "environ"
+                )
+                access = Access(partial(environ.get, name), partial(_put, name))
+                open_block_if_entering(spelling, access, partial(exported_environment, {name: value}, spelling.name))
             stock(environ, name, value)
 
         return __setitem__
 
     patch.wrap(type(os.environ), "__setitem__", opening)
+
+
+def _put(name: str, value: str | None) -> None:
+    os.environ.pop(name, None) if value is None else os.environ.update({name: value})

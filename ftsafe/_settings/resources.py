@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from ftsafe._settings import callers
-from ftsafe._settings.callers import Spelling
+from ftsafe._settings.callers import Access, Spelling
 from ftsafe._settings.flows import Chain, Flow, block_of, chain_for, clock, lock, setters
 from ftsafe._sync.request import Block, call_seeing, current
 
@@ -41,8 +41,8 @@ class Resource:
     outlasts = False
     """Whether a private value that its request has used is then left for everyone, as it would be on stock."""
 
-    def __init__(self, spelling: Spelling) -> None:
-        self.spelling = spelling
+    def __init__(self, spelling: Spelling, access: Access | None = None) -> None:
+        self.spelling, self.access = spelling, access
         self._holdings: dict[Flow, _Holding] = {}
 
     def make_private(self) -> Private:
@@ -81,7 +81,7 @@ class Resource:
         """
         if self._is_another_blocks():
             return again()
-        callers.open_block_if_entering(self.spelling)
+        callers.open_block_if_entering(self.spelling, self.access)
         chain = chain_for(self.spelling.name)
         if not (chain or self._holdings):
             return again()
@@ -128,7 +128,7 @@ class Resource:
                 private.put_in_place(flow)
                 holding.keys |= flow.values.keys() - keys
             self._holdings[flow], setters[flow] = holding, None
-            flow.at_the_end[self] = partial(self._end, flow)
+            flow.at_the_end[self.spelling.name] = partial(self._end, flow)
         return holding
 
     def _seen_by(self, chain: Chain) -> Private | None:
@@ -149,7 +149,7 @@ class Resource:
 
     def _drop(self, holding: _Holding) -> None:
         self._holdings.pop(holding.flow, None)
-        holding.flow.at_the_end.pop(self, None)
+        holding.flow.at_the_end.pop(self.spelling.name, None)
         for key in holding.keys:
             holding.flow.values.pop(key, None)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ftsafe._patching.patch import Function, Patch
-from ftsafe._settings.callers import Spelling
+from ftsafe._settings.callers import Access, Spelling
 from ftsafe._settings.flows import Flow
 from ftsafe._settings.resources import Private, Resource
 from ftsafe._sync.request import Block, lookup
@@ -71,10 +71,14 @@ class _DefaultDtype(Resource):
         return default_dtype.PRIVATE in block.values
 
 
-SEED = _Seed(Spelling("torch's seed", {"get_rng_state", "get_rng_state_all"}, {"set_rng_state", "set_rng_state_all"}))
-DTYPE = _DefaultDtype(Spelling("the default dtype", {"get_default_dtype"}, {"set_default_dtype"}))
-
-
+SEED = _Seed(
+    Spelling("torch's seed", {"get_rng_state", "get_rng_state_all"}, {"set_rng_state", "set_rng_state_all"}),
+    Access(lambda: State(_own_generator()), lambda state: torch.set_rng_state(state.tensor)),
+)
+DTYPE = _DefaultDtype(
+    Spelling("the default dtype", {"get_default_dtype"}, {"set_default_dtype"}),
+    Access(lambda: torch.get_default_dtype(), lambda dtype: torch.set_default_dtype(dtype)),  # as overridden by then
+)
 seeders: list[object] = []
 """The modules whose seeding is by request."""
 

@@ -90,6 +90,10 @@ class Wait:
         self._alarm = _thread.allocate_lock()  # looked up now, since gevent replaces it
         self._alarm.acquire()
 
+    def may_pass(self, holder: Claim) -> bool:
+        """Called under the manager's mutex."""
+        return False
+
     def next_pause(self, interval: float) -> float:
         claim = self.claim
         if (left := claim.deadline - monotonic()) <= 0:
@@ -146,8 +150,6 @@ class Claim(Block):
     """What the caller was given, for the message."""
     owned: Stack = ()
     """The claims that never keep this one out: its request's, and those that they or it were let in beside."""
-    passes: Stack = ()
-    """Holders whose modes conflict with this one's, but which are known to touch none of the same state."""
     strangers: Stack = ()
     """Blocks in the context that handed this work off, but do not own it. It leaves them out until it ends."""
     make_wait: Callable[[Claim, FrameType], Wait] = staticmethod(Wait)
@@ -232,6 +234,10 @@ class Claim(Block):
                     if claim.thread == self.thread and since >= began and claim is not self and not claim.is_explicit:
                         claim.abandon(error)
 
+    def passes(self, holder: Claim) -> bool:
+        """Say whether a holder whose mode conflicts is known to touch none of the same state."""
+        return (wait := self.wait) is not None and wait.may_pass(holder)
+
     def may_work_for(self, holder: Claim) -> bool:
         """Say whether a holder may be waiting for this claim's work. If so, it does not queue for the same holder."""
         return False
@@ -249,10 +255,7 @@ class Claim(Block):
 
     def is_blocked_by(self, other: Claim) -> bool:
         return (
-            other is not self
-            and self.mode.conflicts(other.mode)
-            and other not in self.owned
-            and other not in self.passes
+            other is not self and self.mode.conflicts(other.mode) and other not in self.owned and not self.passes(other)
         )
 
     def blockers(self) -> Iterator[Claim]:

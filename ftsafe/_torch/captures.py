@@ -71,6 +71,11 @@ def is_underway(device_type: str) -> bool:
     return any(device.capturers for (kind, _), device in _devices.copy().items() if kind == device_type)
 
 
+def is_underway_elsewhere(device_type: str) -> bool:
+    devices = (device for (kind, _), device in _devices.copy().items() if kind == device_type)
+    return any(device.capturers and not device.is_mine for device in devices)
+
+
 def is_capturing_here() -> bool:
     return any(device.is_mine for device in _devices.copy().values())
 

@@ -14,12 +14,16 @@ from typing import Any
 import torch
 
 from ftsafe._patching.patch import Function, Patch, expect
-from ftsafe._process.interrupts import pass_on_interruption
+from ftsafe._process.interrupts import pass_on_interruption, suppress
 from ftsafe._sync.request import lookup
 from ftsafe._torch.eager import never_compiled
 from ftsafe._torch.rng_devices import DEVICE_GENERATORS
 
 _MANAGERS = "tree_manager_containers"
+
+
+_left_behind: list[Any] = []
+"""The managers of threads that have ended. A replay's outputs do not own their memory: the manager's pool does."""
 
 
 class _Caller:
@@ -28,6 +32,19 @@ class _Caller:
     def __init__(self) -> None:
         self.generation = 0
         self.mark_step_counter = 0
+        self.containers: dict[int, Any] = {}
+        """torch's own, by device."""
+
+    def __del__(self, left_behind: list[Any] = _left_behind) -> None:
+        left_behind += [each.tree_manager for each in self.containers.values() if each.tree_manager is not None]
+
+
+def free_unused_graphs() -> None:
+    """Let go of those that were left behind, once none of their outputs is alive."""
+    for manager in _left_behind.copy():
+        if (node := manager.current_node) is None or not any(True for _ in node.path_live_weakrefs()):
+            with suppress(ValueError):
+                _left_behind.remove(manager)
 
 
 class GraphTrees:
@@ -76,7 +93,21 @@ class GraphTrees:
         patch.set(trees, "MarkStepBox", Steps())
 
     def record_by_thread(self, patch: Patch) -> None:
+        def after_freeing(empty_cache: Function) -> Function:
+            return lambda *args, **kwargs: (free_unused_graphs(), empty_cache(*args, **kwargs))[1]
+
+        def leaving_behind(finalize: Function) -> Function:
+            def finalize_later(container: Any) -> None:
+                """Its last function has gone, as it does with the thread that had it."""
+                _left_behind.extend(filter(None, [container.tree_manager]))
+                finalize(container)
+                free_unused_graphs()
+
+            return finalize_later
+
         patch.redirect(self._trees, "cudagraphify_impl", self._by_thread)
+        patch.wrap(self._trees.TreeManagerContainer, "_finalize_tree_manager", leaving_behind)
+        patch.redirect(torch.cuda, "empty_cache", after_freeing)
 
     def _by_thread(self, stock: Function) -> Function:
         def cudagraphify(model: Function, examples: list[Any], *args: Any, **options: Any) -> Function:
@@ -93,6 +124,8 @@ class GraphTrees:
                         self._trees.get_manager(options["device_index"])  # compiling the backward may look for it
                     return self._without_graph(model, inputs, options)
                 if (function := graphed.get(caller)) is None:
+                    free_unused_graphs()
+                    caller.containers[options["device_index"]] = self._trees.get_container(options["device_index"])
                     function = graphed[caller] = stock(model, outline, *args, **options)
                 return function(inputs)
 

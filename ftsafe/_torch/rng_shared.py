@@ -22,8 +22,8 @@ from ftsafe._patching.patch import Function, Patch, innermost
 from ftsafe._sync.lock import Claim
 from ftsafe._sync.object_locks import locked
 from ftsafe._sync.request import lookup
-from ftsafe._torch import captures
-from ftsafe._torch.cuda import capture_takes_generator, cuda_like, device_of_op, plug_in_type
+from ftsafe._torch import captures, cuda
+from ftsafe._torch.cuda import cuda_like, device_of_op, plug_in_type
 from ftsafe._torch.eager import never_compiled, unless_compiling
 from ftsafe._torch.random_ops import PRIVATE_KEY, RandomOp, has_kernel, random_ops
 from ftsafe._torch.rng_devices import shared_generator
@@ -100,7 +100,7 @@ def _draw_on_a_device(op: RandomOp, keyset: Any, args: Any, kwargs: dict[str, An
     backend = cuda_like(device.type)
     if backend is None or not op.uses(shared_generator(backend, device.index), args, kwargs):
         return draw()
-    must_wait = capture_takes_generator(device.type)
+    must_wait = cuda.CAPTURE_TAKES_GENERATOR
     with captures.between_captures(device.type, device.index, "a random op") if must_wait else nullcontext():
         if not backend.is_current_stream_capturing():
             return on_devices.call("a random op", on_devices.draw, device, draw)

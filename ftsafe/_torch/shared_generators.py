@@ -127,13 +127,17 @@ on_devices = Generators("the GPU's default generator", _device_generators)
 
 
 @contextmanager
-def own_view_of_generators(what: str, recorded_inputs: object = None, *, may_start_cuda: bool = True) -> Iterator[None]:
+def own_view_of_generators(
+    what: str, recorded_inputs: object = None, *, may_start_cuda: bool = True, is_inherited: bool = True
+) -> Iterator[None]:
     """With `recorded_inputs`, the block's draws on the CPU and on their devices are those of a `_Recording`."""
     with torch._C.DisableTorchFunction():
         devices = {_CPU, *(leaf.device for leaf in tree_leaves(recorded_inputs) if isinstance(leaf, torch.Tensor))}
     covers_devices = (may_start_cuda or _backends()) and not is_capturing()
     with ExitStack() as blocks:
         for generators in [on_host, on_devices] if covers_devices else [on_host]:
-            view = None if recorded_inputs is None else _Recording(generators.own_view(), devices)
+            outer = generators.own_view()
+            view = View(outer, is_used_up=True) if recorded_inputs is None else _Recording(outer, devices)
+            view.is_inherited = is_inherited
             blocks.enter_context(generators.block(what, nullcontext(), view))
         yield

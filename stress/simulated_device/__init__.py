@@ -3,11 +3,14 @@
 Tensors reach it through torch's own dispatcher, and `backward()` runs on autograd's device thread. `torch.sim` has
 the names of `torch.cuda`, so one program runs on both. A process that has set it up cannot get rid of it.
 
+It gives values, which the stub runtime in tests/cuda cannot. But it runs one of the many schedules that a GPU may
+choose, has no cache of memory and is always initialised, so those things are tested on the stub.
+
 backend    `torch.sim`
 queues     asynchronous work, and the rules of a capture
 streams    Stream and Event
 graphs     CUDAGraph and graph
-generator  a counter-based generator, which a capture takes over as in torch 2.11
+generator  a counter-based generator, which a capture takes over where the installed torch does
 memory     allocation, and reuse of a block that another stream still needs
 kernels    ops and copies
 """
@@ -15,6 +18,8 @@ kernels    ops and copies
 from functools import cache
 
 from torch.utils import backend_registration
+
+from ftsafe._torch import cuda
 
 NAME = "sim"
 
@@ -43,3 +48,4 @@ def _register() -> None:
 
     backend_registration._setup_privateuseone_for_python_backend(NAME, backend)
     kernels.register()
+    cuda.simulated[NAME] = backend

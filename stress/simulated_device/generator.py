@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from ftsafe._torch import cuda
 from ftsafe.stress.simulated_device.queues import DEVICES, Queue
 from ftsafe.stress.simulated_device.streams import is_current_stream_capturing
 
@@ -29,7 +30,7 @@ class State:
 
     def advance(self, steps: int) -> tuple[int, int]:
         with _lock:
-            if self.is_capturing:
+            if self.is_capturing and cuda.CAPTURE_TAKES_GENERATOR:
                 raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
             self.offset += steps
             return self.seed, self.offset - steps

@@ -95,3 +95,25 @@ def test_a_missing_or_changed_target_is_named():
         expect(owner, "greet", "environ")
     with pytest.raises(ShimError, match="no longer a @contextmanager"):
         Patch().redirect_context(owner, "greet", tagged("a"))
+
+
+def test_a_redirect_of_anothers_original_may_end_in_any_order():
+    from ftsafe._patching.redirect import Redirect, unredirected
+
+    def function():
+        return "stock"
+
+    def opened(target, word):
+        (redirect := Redirect(target)).open(lambda: f"{word} {redirect.original()}")
+        return redirect
+
+    first = opened(function, "first")
+    inner, second = opened(unredirected(function), "inner"), opened(function, "second")
+    inner.close()
+    third, inner = opened(function, "third"), opened(unredirected(function), "inner")
+    assert function() == "third second first inner stock"
+    for redirect in (third, second, first):
+        redirect.close()
+    assert function() == "inner stock"
+    inner.close()
+    assert function() == "stock"

@@ -194,6 +194,25 @@ def test_a_model_that_the_first_request_loads_is_set_up(app, races, tmp_path):
     assert len(races) == 1
 
 
+def test_requests_that_each_make_a_setting_race_only_on_stock(app, races):
+    def request(number):
+        app.model.generation_config.min_length = number
+        app.tokenizer.padding_side = ["left", "right"][number]
+        transformers.set_seed(number)
+        torch.set_default_dtype([torch.float64, torch.float32][number])
+        return app.tokenizer(WORDS), generate(app, do_sample=True), random.random(), numpy.random.rand()
+
+    unordered(lambda: request(0), lambda: request(1))
+    assert {race["kind"] for race in races} == (set() if app.is_shimmed else {"attribute", "seed", "setting"})
+
+
+def test_what_is_set_inside_isolated_races_with_nobody(shims, races):
+    app = SimpleNamespace(model=tiny_llama(), tokenizer=word_tokenizer())
+    request = ftsafe.isolated(0)(lambda: (set_length(app), set_side(app), in_double()))
+    unordered(request, lambda: (app.tokenizer(WORDS), generate(app, do_sample=True), random.random()))
+    assert races == []
+
+
 def test_ftsafes_remedies_clear_the_race(app, races):
     replicas, tokenizers = ftsafe.per_thread(app.model), ftsafe.per_thread(app.tokenizer)
 
@@ -235,7 +254,7 @@ def test_a_module_of_the_users_may_lock_inside_its_call(races):
     assert races == []
     unordered(lambda: layer(x, False), lambda: layer(x, False))
     (race,) = races
-    assert race["state"] == "Scaled.calls" and "ftsafe.share(" in race["remedy"]
+    assert race["state"] == "Scaled.calls" and "import ftsafe.auto" in race["remedy"]
 
 
 def test_what_a_library_stores_in_a_call_races_without_the_shims_only(races):
@@ -288,7 +307,7 @@ def test_seeding_races_with_a_draw_and_draws_do_not_race(seed, draw, races):
     assert races == []
     unordered(draw, seed)
     (race,) = races
-    assert race["kind"] == "seed" and "ftsafe.rng(" in race["remedy"]
+    assert race["kind"] == "seed" and "ftsafe.isolated(" in race["remedy"]
 
 
 def in_double():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import gc
 import os
 import pickle
@@ -113,17 +114,84 @@ def test_a_context_manager_for_seeds_is_a_block():
     assert [*crossed(seeded, (1, 2), draw), draw()] == [*want, following]
 
 
-def test_a_context_manager_for_an_attribute_is_a_block():
-    tokenizer = word_tokenizer()
-
+def test_what_a_context_manager_does_not_restore_after_all_stays():
     @contextlib.contextmanager
-    def padded(side):
-        before, tokenizer.padding_side = tokenizer.padding_side, side
+    def seeded_unless(keep):
+        state = torch.get_rng_state()
+        torch.manual_seed(5)
         yield
-        tokenizer.padding_side = before
+        if not keep:
+            torch.set_rng_state(state)
 
-    assert crossed(padded, ("left", "left"), lambda: tokenizer.padding_side) == ["left", "left", "right"]
-    assert tokenizer.padding_side == "right"
+    def request():
+        with seeded_unless(keep=True):
+            first = torch.rand(1).item()
+        return [first, torch.rand(1).item()]
+
+    assert elsewhere(request) == (torch.manual_seed(5), torch.rand(2).tolist())[1]
+
+
+def test_a_servers_lifespan_and_dependencies_reach_its_handlers():
+    fastapi = pytest.importorskip("fastapi")
+
+    @contextlib.asynccontextmanager
+    async def lifespan(app):
+        before = os.environ.get("FTSAFE_TEST_OWN", "")
+        os.environ["FTSAFE_TEST_OWN"] = "1"
+        yield
+        os.environ["FTSAFE_TEST_OWN"] = before
+
+    def in_double():
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        yield
+        torch.set_default_dtype(before)
+
+    app = fastapi.FastAPI(lifespan=lifespan)
+    look = lambda: [os.getenv("FTSAFE_TEST_OWN"), str(torch.ones(1).dtype)]  # noqa: E731
+    app.get("/", dependencies=[fastapi.Depends(in_double)])(look)
+    with pytest.importorskip("fastapi.testclient").TestClient(app) as client:
+        assert client.get("/").json() == ["1", "torch.float64"]
+    assert os.environ.pop("FTSAFE_TEST_OWN") == ""
+
+
+def test_pefts_own_block_works_beside_other_threads():
+    model, ids = tiny_lora(), token_ids(0)
+
+    def without():
+        model.set_adapter(ADAPTERS[1])
+        with model.disable_adapter():
+            return model(ids).logits
+
+    assert torch.equal(elsewhere(without), model.unload()(ids).logits)
+
+
+def test_a_copy_is_of_what_the_request_sees():
+    model, tokenizer = tiny_lora(), word_tokenizer()
+    with ftsafe.isolated():
+        model.set_adapter(ADAPTERS[1])
+        tokenizer.padding_side = "left"
+        want, copies = model(token_ids(0)).logits, (copy.deepcopy(model), pickle.loads(pickle.dumps(tokenizer)))
+    assert torch.equal(copies[0](token_ids(0)).logits, want) and copies[1].padding_side == "left"
+    assert {name.split(".")[-2] for name, weight in model.named_parameters() if weight.requires_grad} == {ADAPTERS[0]}
+
+
+@pytest.mark.filterwarnings("ignore:Adapter .* was active")
+def test_an_adapter_that_is_deleted_is_no_requests_choice_any_more():
+    model = tiny_lora()
+
+    def request():
+        model.set_adapter(ADAPTERS[1])
+        elsewhere(model.delete_adapter, ADAPTERS[1])
+        return model.active_adapter, model(token_ids(0)).logits
+
+    name, logits = elsewhere(request)
+    assert name == ADAPTERS[0] and torch.equal(logits, model(token_ids(0)).logits)
+
+
+def test_scipy_draws_from_the_requests_own_stream():
+    normal = pytest.importorskip("scipy.stats").norm
+    assert ftsafe.isolated(1)(normal.rvs)() == (numpy.random.seed(1), normal.rvs())[1]
 
 
 def test_a_context_manager_for_a_backend_flag_is_a_block():

@@ -121,13 +121,18 @@ class Features(nn.Module):
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
-def test_first_calls_that_look_as_if_they_write_begin_one_at_a_time(is_shared, queued):
-    model, arrived, go_on = ftsafe.share(Features()) if is_shared else Features(), threading.Event(), threading.Lock()
-    model.layer.register_forward_pre_hook(lambda *_: (arrived.set(), go_on.acquire(), go_on.release())[0])
-    with go_on:
-        first = spawn(model, 1)
-        assert arrived.wait(LIMIT)
-        second = queued(lambda: model(2))
+def test_first_calls_that_look_as_if_they_write_begin_one_at_a_time(is_shared):
+    model, has_arrived = ftsafe.share(Features()) if is_shared else Features(), []
+
+    def work_until_the_second_waits(*_):
+        has_arrived.append(True)
+        while len(has_arrived) == 1 and not models.queue:
+            pass
+
+    model.layer.register_forward_pre_hook(work_until_the_second_waits)
+    first = spawn(model, 1)
+    wait_until(lambda: has_arrived)
+    second = spawn(model, 2)
     assert (first.result(LIMIT), second.result(LIMIT)) == (1, 2)
 
 

@@ -6,7 +6,7 @@ Draws do not race with each other: requests that seed nothing expect any numbers
 import random
 import sys
 from functools import partial
-from types import BuiltinFunctionType, FrameType, MethodDescriptorType, ModuleType
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
 from ftsafe._overrides.proxies import proxy_behind
@@ -39,7 +39,7 @@ def _seeding(frame: FrameType, library: str, *, is_restoring: bool) -> None:
     callers = [each for each in route.through_libraries if "<locals>" not in each.f_code.co_qualname]  # no decorators
     if not any(watched.is_internal(module_of(each)) for each in callers[:3]):
         state = f"{library}'s shared random generator"
-        change = Change("seed", state, route.function(), remedies.SEED)
+        change = Change("seed", state, route.function(), remedies.SEED, setting=f"{library}'s seed")
         history.write(frame, _GENERATORS, library, change._replace(meets_writes=False))
         if not is_restoring:  # whoever seeds means to draw, perhaps in a way that sends no event
             history.write(frame, _GENERATORS, state, change)
@@ -71,6 +71,8 @@ def _library_of(function: Any, first: object) -> str:
         is_method = kind is MethodDescriptorType
         if watched.is_tensor(first) if is_method else function.__module__ == "torch":
             return "torch"
+    if kind is FunctionType and function.__name__ == "seed" and not proxy_behind(function):  # numpy's, behind the shim
+        function = vars(function).get("__wrapped__", function)
     if kind.__name__ not in _FUNCTIONS:
         return ""
     owner = getattr(function, "__self__", first)  # a bound method may have been taken apart already

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from ftsafe._code.resolver import UNKNOWN, own_attributes
 from ftsafe._patching.side_table import SideTable
 from ftsafe._process.fork import after_fork
+from ftsafe._settings import flows
 from ftsafe._sync import request
 from ftsafe._sync.lock import Claim
 from ftsafe._torch import watched
@@ -27,7 +28,6 @@ from ftsafe.diagnose.detector import clocks
 from ftsafe.diagnose.detector.clocks import Actor, Channel, Place
 from ftsafe.diagnose.detector.origins import is_importing, origin_of, outward, places, places_elsewhere
 
-"""A value that equals no other."""
 ANY = ""
 """In place of an attribute's name: a call, which reads whatever `Change.reaches_calls`."""
 _EMPTY_CELL = CellType()
@@ -44,6 +44,8 @@ class Access(NamedTuple):
     stack: tuple[Place, ...]
     locks: tuple[object, ...]
     """Those of ftsafe's that it holds."""
+    settings: frozenset[object]
+    """Those of which its request has a value of its own."""
 
 
 class Change(NamedTuple):
@@ -58,6 +60,8 @@ class Change(NamedTuple):
     meets_writes: bool = True
     fills_a_gap: bool = False
     """As in `if x.y is None: x.y = ...`. Whoever comes later has looked, and found it done."""
+    setting: object = None
+    """What the shims know it by, if they keep it for each request that makes it."""
 
 
 class Conflict(NamedTuple):
@@ -154,13 +158,16 @@ def read(frame: FrameType, things: Iterable[tuple[object, str]]) -> None:
             if (
                 is_read
                 and not _agrees(actor, record.stored[changed], version)
-                and _race(owner, frame, actor, access, version.write)
+                and _race(owner, frame, actor, access, version.write, change)
             ):
                 _found(Conflict(change, version.write, access, False))
 
 
 def write(frame: FrameType, owner: object, name: str, change: Change, new: Any = UNKNOWN, old: Any = UNKNOWN) -> None:
     if not clocks.line().is_watched:
+        return None
+    is_kept = change.setting is not None and flows.are_followed()
+    if is_kept and any(flow.keeps(change.setting) for flow in flows.flows_here()):
         return None
     actor = clocks.current()
     record, value = _touched(owner, actor), _comparable(new)
@@ -173,6 +180,8 @@ def write(frame: FrameType, owner: object, name: str, change: Change, new: Any =
         return None
     _note_store(actor, record, name, value := object() if value is UNKNOWN else value)
     access = _access(actor, frame, is_write=True)
+    if is_kept and flows.own_flow() is not None:
+        access = access._replace(settings=access.settings | {change.setting})
     # Two writes that come at once find the same last one, so the second is compared with the first instead.
     first = (last.replaced_by if last else record.first_versions).setdefault(name, _Version(value, change, access, {}))
     if first.write is not access and first.value != value:
@@ -181,9 +190,14 @@ def write(frame: FrameType, owner: object, name: str, change: Change, new: Any =
     state.stamp = object()
     for kind in (name, ANY)[: 1 + change.reaches_calls] if change.meets_reads else ():
         for earlier in record.reads.get(kind, {}).copy().values():
-            if _race(owner, frame, actor, access, earlier):
+            if _race(owner, frame, actor, access, earlier, change):
                 return _found(Conflict(change, access, earlier, False))
-    if last and change.meets_writes and last.change.meets_writes and _race(owner, frame, actor, access, last.write):
+    if (
+        last
+        and change.meets_writes
+        and last.change.meets_writes
+        and _race(owner, frame, actor, access, last.write, change)
+    ):
         _found(Conflict(change, access, last.write, True))
     return None
 
@@ -222,7 +236,8 @@ def _access(actor: Actor, frame: FrameType, *, is_write: bool) -> Access:
             actor.acquire(explicit_blocks[claim.lock])
     locks = tuple(claim.lock for claim in claims if not (is_write and claim.mode.is_read))
     stack = places(frame) or actor.started_at or places_elsewhere(frame)
-    return Access(actor.slot, actor.clock[actor.slot], actor.thread, clocks.line().key, actor.is_job, stack, locks)
+    own = frozenset(key for flow in flows.flows_here() for key in flow.at_the_end.copy())
+    return Access(actor.slot, actor.clock[actor.slot], actor.thread, clocks.line().key, actor.is_job, stack, locks, own)
 
 
 def _touched(owner: object, actor: Actor) -> Record:
@@ -242,7 +257,9 @@ def _agrees(actor: Actor, stored: dict[int, tuple[object, int]], version: _Versi
     return any(value == version.value and actor.knows(slot, time) for slot, (value, time) in stored.copy().items())
 
 
-def _race(owner: object, frame: FrameType, actor: Actor, now: Access, earlier: Access) -> bool:
+def _race(owner: object, frame: FrameType, actor: Actor, now: Access, earlier: Access, change: Change) -> bool:
+    if change.setting in now.settings and change.setting in earlier.settings:
+        return False
     if actor.knows(earlier.slot, earlier.time) or any(lock in earlier.locks for lock in now.locks):
         return False
     if now.line is not earlier.line:

@@ -150,6 +150,7 @@ def _copy_is_born(frame: FrameType, copy: object) -> None:
         history.born(copy)
 
 
+@at_start("ftsafe.shims.transformers.generation_config", "apply.<locals>.__setattr__")
 def _storing(frame: FrameType) -> None:
     values, code, caller = frame.f_locals, frame.f_code, frame.f_back
     if history.is_being_set_up(owner := values[code.co_varnames[0]]):
@@ -164,7 +165,15 @@ def _storing(frame: FrameType) -> None:
         if (old := attribute_of(owner, name)) is UNKNOWN and is_library_class(type(owner)):
             with suppress(Exception):  # a property, or a name that a config or tokenizer maps to another
                 old = getattr(owner, name)
-        changed(frame, owner, name, new, old)
+        is_a_setting = kind_of(owner) == "generation config" or name == "generation_config"
+        changed(frame, owner, name, new, old, setting=(id(owner), name) if is_a_setting else None)
+
+
+@at_start("ftsafe._settings.attributes", "assign")
+def _making_a_setting(frame: FrameType) -> None:
+    place, value = frame.f_locals["place"], frame.f_locals["value"]
+    if kind_of(owner := place.owner()) == "tokenizer":  # the others' stores have been seen by now
+        changed(frame, owner, place.name, value, getattr(owner, place.name, UNKNOWN), setting=place.key)
 
 
 def _is_inside_store(caller: FrameType, owner: object) -> bool:
@@ -226,6 +235,7 @@ def changed(
     *,
     is_weight: bool = False,
     meets_writes: bool = True,
+    setting: object = None,
 ) -> None:
     if (history.is_being_set_up(owner) and name != _BACKEND_OPTIONS) or name in _BOOKKEEPING:
         return
@@ -251,6 +261,7 @@ def changed(
         meets_reads=not is_first,
         meets_writes=meets_writes and not is_first,
         fills_a_gap=is_new and is_users and old is None and _reads_first(storer, name),
+        setting=setting,
     )
     history.write(frame, owner, name, change, new, old)
 

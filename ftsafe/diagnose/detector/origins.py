@@ -18,7 +18,10 @@ Origin = Literal["user", "library", "ftsafe", "other"]
 _INSTALLED = {"site-packages", "dist-packages"}
 _PYTHONS_OWN = os.path.dirname(os.__file__) + os.sep
 _MOST_PLACES = 12
-_by_file: dict[str, Origin] = {"<ftsafe route>": "ftsafe"}
+_ROUTE = "<ftsafe route>"
+_ONLY_PASS_ON = ("ftsafe.diagnose.", "ftsafe.stress.", "ftsafe._settings.", "ftsafe._torch.eager")
+"""A setting that goes through these still reaches the requests that have not made it."""
+_by_file: dict[str, Origin] = {_ROUTE: "ftsafe"}
 
 
 def module_of(frame: FrameType) -> str:
@@ -91,7 +94,9 @@ class Route:
             if origin == "library":
                 self.through_libraries.append(each)
             elif origin == "ftsafe":
-                self.passes_ftsafe |= not module_of(each).startswith(("ftsafe.diagnose.", "ftsafe.stress."))
+                self.passes_ftsafe |= not (
+                    module_of(each).startswith(_ONLY_PASS_ON) or each.f_code.co_filename == _ROUTE
+                )
             else:
                 self.passes_other_packages |= module_of(each).partition(".")[0] not in sys.stdlib_module_names
 

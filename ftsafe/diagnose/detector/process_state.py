@@ -18,7 +18,7 @@ from ftsafe.diagnose.detector import history, remedies
 from ftsafe.diagnose.detector.events import Handler, Plan, add_start, at_start, planner
 from ftsafe.diagnose.detector.history import Change
 from ftsafe.diagnose.detector.objects import SETTINGS
-from ftsafe.diagnose.detector.origins import Origin, Route, module_of
+from ftsafe.diagnose.detector.origins import Origin, Route, module_of, outward
 from ftsafe.diagnose.detector.sites import Site, calls_that_may_name
 
 _ENVIRONMENT = ModuleType("the environment")
@@ -66,7 +66,8 @@ def _clearing_the_environment(frame: FrameType) -> None:
 
 def _write_variable(frame: FrameType, name: str) -> None:
     change = Change("environment", f"os.environ[{name!r}]", "", remedies.ENVIRONMENT)
-    change = change._replace(fills_a_gap=frame.f_back is not None and frame.f_back.f_code.co_name == "setdefault")
+    callers = (each.f_code.co_name for each in outward(frame) if each.f_code.co_name != "__setitem__")
+    change = change._replace(fills_a_gap=next(callers, "") == "setdefault")
     old = vars(os.environ)["_data"].get(os.environ.encodekey(name))
     _write(frame, _ENVIRONMENT, name, change, frame.f_locals.get("value"), old and os.environ.decodevalue(old), 0)
 
@@ -107,7 +108,10 @@ def _calling_a_setter(frame: FrameType, function: Any, value: object) -> bool:
         except (AttributeError, RuntimeError) as error:  # an older torch; the two TF32 interfaces mixed
             pass_on_interruption(error)
             old = UNKNOWN
-        _write(frame, SETTINGS, label, Change("setting", label, "", remedy), value, old, _SETTER_DEPTH)
+        change = Change(
+            "setting", label, "", remedy, setting="the default dtype" if label == watched.DEFAULT_DTYPE else None
+        )
+        _write(frame, SETTINGS, label, change, value, old, _SETTER_DEPTH)
     return True
 
 

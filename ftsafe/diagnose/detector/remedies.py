@@ -5,8 +5,8 @@ _ARGUMENTS = {
     "config": {"output_attentions", "output_hidden_states", "return_dict", "use_cache"},
 }
 _PER_THREAD = "give each thread its own with `ftsafe.per_thread({}).get()`"
-SEED = "Seed inside `with ftsafe.rng(seed):`, which gives the request a random stream of its own."
-DEFAULT_DTYPE = "Use `with ftsafe.default_dtype(dtype):`, or pass `dtype=`."
+SEED = "Seed inside `with ftsafe.isolated(seed):`, which gives the request a random stream of its own."
+DEFAULT_DTYPE = "Set it inside `with ftsafe.isolated():`, or pass `dtype=`."
 SETTING = "Set it once, before the threads start. It is one setting for the whole process."
 ENVIRONMENT = "Set it before the threads start, or pass the value as an argument (to a subprocess, in `env=`)."
 SWAP = "Replace it once, before the threads start, and let the replacement look up what each request wants."
@@ -17,7 +17,7 @@ def for_shim(shim: str) -> str:
 
 
 def for_store(kind: str, name: str, through: str, is_weight: bool, is_in_a_call: bool, has_shim: bool) -> str:
-    if is_in_a_call and has_shim:
+    if is_in_a_call and (has_shim or kind == "module"):
         return "Add `import ftsafe.auto`, which keeps such calls apart."
     if is_in_a_call and kind != "scheduler":
         return f"Call `ftsafe.share(model)` once, so that such calls take turns, or {_PER_THREAD.format('model')}."

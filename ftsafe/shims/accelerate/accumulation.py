@@ -62,7 +62,7 @@ class _AcceleratesState(Resource):
         return build
 
 
-STATE = _AcceleratesState(Spelling("accelerate's state", set(), set()))
+STATE = _AcceleratesState(Spelling("accelerate's state", set()))
 
 
 def apply(module: ModuleType, patch: Patch) -> None:

@@ -24,13 +24,22 @@ _SETTERS = {
     "set_adapters": (*_ACTIVE, _SCALES),
     **{f"{verb}_{what}": _DISABLED for verb in ("enable", "disable") for what in _SWITCHES},
 }
+_ADMINISTRATION = (
+    "add_adapter",
+    "load_adapter",
+    "delete_adapter",
+    "delete_adapters",
+    "load_lora_weights",
+    "load_lora_adapter",
+)
+"""These set the active adapter only at times, and may take away one that a request has chosen."""
 _GETTERS = {"active_adapter", "active_adapters", "get_active_adapters"}
-_SPELLING = Spelling("the active adapter", _GETTERS, _SETTERS.keys())
+_SPELLING = Spelling("the active adapter", _GETTERS)
 
 
 def apply(module: ModuleType, patch: Patch) -> None:
     flows.follow_flows(patch)
-    for name in _SETTERS:
+    for name in (*_SETTERS, *_ADMINISTRATION):
         facts.settings[name] = _choosing
         patch.on_undo(partial(facts.settings.pop, name))
 
@@ -44,21 +53,48 @@ def _choosing(name: str, modules: list[Any]) -> Iterator[None]:
     places = [
         (_Scales if attribute == _SCALES else _Choice)(layer, attribute)
         for layer in layers
-        for attribute in _SETTERS[name]
+        for attribute in _SETTERS.get(name, _ACTIVE)
         if attribute in vars(layer) and (attribute != _SCALES or type(vars(layer)[attribute]) is dict)
     ]
-    trained = [(layer, adapter, weight) for layer in layers for adapter, weight in _trained_in(layer)]
-    with attributes.setting(places, _SPELLING, reads_them=_SCALES in _SETTERS[name]):
+    trained = {id(weight): (layer, adapter, weight) for layer in layers for adapter, weight in _trained_in(layer)}
+    with attributes.setting(places, _SPELLING, is_certain=name in _SETTERS, reads_them=name == "set_adapters"):
         yield
+    if name.startswith("delete"):
+        left = {adapter for layer in layers for table in _tables_of(layer) for adapter in table}
+        for place in places:
+            attributes.forget_values(place, lambda choice: not left.issuperset(_names_in(choice)))
     # A choice also freezes the other adapters, and another request may be training one.
-    for layer, adapter, weight in trained:
-        choices = [*attributes.values_in(place := Place(layer, _ACTIVE[0])), place.read()]
-        if len(choices) > 1 and any(adapter in ([each] if type(each) is str else each) for each in choices):
-            weight.requires_grad |= lookup(place.key, choices[-1]) not in (adapter, [adapter])
+    for layer, adapter, weight in trained.values():
+        if not weight.requires_grad and _is_anothers(layer, adapter):
+            weight.requires_grad = True
+    if block := flows.block_of(flows.chain_for(_SPELLING.name)):
+        thawed = [(layer, *each) for layer in layers for each in _trained_in(layer) if id(each[1]) not in trained]
+        block.at_the_end[object()] = lambda _: _freeze_again(thawed)  # after the choice itself has gone
+
+
+def _is_anothers(layer: Any, adapter: str) -> bool:
+    place = Place(layer, _ACTIVE[0])
+    chosen = {name for choice in (*attributes.values_in(place), place.read()) for name in _names_in(choice)}
+    return adapter in chosen and adapter not in _names_in(lookup(place.key, place.read()))
+
+
+def _freeze_again(thawed: list[tuple[Any, str, Any]]) -> None:
+    for layer, adapter, weight in thawed:
+        place = Place(layer, _ACTIVE[0])
+        if not any(adapter in _names_in(choice) for choice in (*attributes.values_in(place), place.read())):
+            weight.requires_grad = False
+
+
+def _names_in(choice: Any) -> list[str]:
+    return [choice] if type(choice) is str else choice if type(choice) is list else []
+
+
+def _tables_of(layer: Any) -> list[Any]:
+    return [getattr(layer, name, {}) for name in getattr(layer, "adapter_layer_names", ())]
 
 
 def _trained_in(layer: Any) -> Iterator[tuple[str, Any]]:
-    for table in (getattr(layer, name, {}) for name in getattr(layer, "adapter_layer_names", ())):
+    for table in _tables_of(layer):
         for adapter, part in table.items():
             weights = part.parameters() if hasattr(part, "parameters") else [part]
             yield from ((adapter, weight) for weight in weights if weight.requires_grad)

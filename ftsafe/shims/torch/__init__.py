@@ -72,7 +72,14 @@ SHIMS: tuple[Shim, ...] = (
     ),
     Shim(
         "torch.settings",
-        ("torch", "numpy.random", "anyio.to_thread", "trio"),
+        (
+            "torch",
+            "numpy.random",
+            "anyio.to_thread",
+            "trio",
+            "scipy.stats._distn_infrastructure",
+            "scipy.stats._multivariate",
+        ),
         "A request's seed, default dtype or hook is replaced by, or reaches, another request that sets its own.",
     ),
     Shim(

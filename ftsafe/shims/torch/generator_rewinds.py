@@ -69,7 +69,9 @@ def _needs_a_view() -> bool:
 def _block_with_a_view(stock: Function) -> Function:
     @contextmanager
     def with_a_view(block: AbstractContextManager[Any], devices: object) -> Iterator[Any]:
-        with own_view_of_generators(f"{stock.__name__}()", may_start_cuda=devices != []), block as value:
+        # A thread that starts during a compilation or a graph's recording does not draw for it.
+        options = {"may_start_cuda": devices != [], "is_inherited": stock.__name__ == "fork_rng"}
+        with own_view_of_generators(f"{stock.__name__}()", **options), block as value:
             yield value
 
     def make_block(*args: Any, **kwargs: Any) -> Any:

@@ -18,8 +18,8 @@ from ftsafe._patching.patch import Function, Patch, expect, innermost
 from ftsafe._patching.redirect import Redirect
 from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._sync.request import WhileInUse
-from ftsafe._torch import captures, rng_shared
-from ftsafe._torch.cuda import REGISTER_PLUG_IN, RUN_BACKWARD, capture_takes_generator, cuda_like, plug_in_type
+from ftsafe._torch import captures, cuda, rng_shared
+from ftsafe._torch.cuda import REGISTER_PLUG_IN, RUN_BACKWARD, cuda_like, plug_in_type
 from ftsafe._torch.eager import unless_compiling
 from ftsafe._torch.shared_generators import on_devices
 
@@ -59,7 +59,7 @@ def _mend(backend: Any, device_type: str, patch: Patch) -> "_Captures":
     for name in ("capture_end", "capture_end_pre", "reset"):
         if name == "capture_end" or name in vars(backend.CUDAGraph):
             patch.wrap(backend.CUDAGraph, name, shim.ending)
-    if capture_takes_generator(device_type):
+    if cuda.CAPTURE_TAKES_GENERATOR:
         patch.wrap(backend.CUDAGraph, "replay", shim.replaying)
     patch.redirect(backend, "synchronize", unless_compiling(shim.synchronizing))
     return shim
@@ -148,7 +148,7 @@ class _Captures:
         """Begin a turn that outlasts this block, unless the block fails."""
         with ExitStack() as turn:
             turn.callback(captures.begin(self._type, index))
-            if capture_takes_generator(self._type) and not rng_shared.is_guarded():
+            if cuda.CAPTURE_TAKES_GENERATOR and not rng_shared.is_guarded():
                 turn.callback(_guard_for_new_threads.use())
                 if threading.active_count() > 1:
                     rng_shared.guard_draws()

@@ -7,7 +7,7 @@ from typing import Any
 from ftsafe._overrides.propagation import follow_async_workers
 from ftsafe._patching.patch import Function, Patch
 from ftsafe._settings.flows import follow_flows
-from ftsafe._settings.host_seeds import keep_numpys_seed, keep_pythons_seed
+from ftsafe._settings.host_seeds import keep_numpys_seed, keep_pythons_seed, keep_scipys_seed
 
 _SEEDERS = {"random": ("manual_seed", "seed"), "cuda.random": ("manual_seed", "manual_seed_all", "seed", "seed_all")}
 
@@ -19,6 +19,8 @@ def apply(module: ModuleType, patch: Patch) -> None:
         _keep_torchs(module, patch)
     elif module.__name__ == "numpy.random":
         keep_numpys_seed(module, patch)
+    elif module.__name__.startswith("scipy."):
+        keep_scipys_seed(module, patch)
     else:
         follow_async_workers()
 

@@ -16,7 +16,7 @@ ATTRIBUTES = frozenset({"src_lang", "tgt_lang", "target_lang", "language", "task
 SETTERS = frozenset(
     {"set_prefix_tokens", "set_src_lang_special_tokens", "set_tgt_lang_special_tokens", "set_target_lang"}
 )
-LANGUAGE = Spelling("a tokenizer's language", ATTRIBUTES, ATTRIBUTES | SETTERS)
+LANGUAGE = Spelling("a tokenizer's language", ATTRIBUTES)
 
 
 def has_language(kind: type) -> bool:

@@ -23,15 +23,9 @@ def apply(module: ModuleType, patch: Patch) -> None:
         if name.startswith("_") or not _is_a_setting(config, name):
             super(kind, config).__setattr__(name, value)
         else:
-            attributes.assign(Place(config, name), value, Spelling(name, {name}, {name}))
-
-    def __getstate__(config: Any) -> Any:
-        """`generate` works on a copy."""
-        own = attributes.own_values(config)
-        return {name: value for name, value in {**vars(config), **own}.items() if value is not attributes.ABSENT}
+            attributes.assign(Place(config, name), value, Spelling(name, {name}))
 
     patch.set(kind, "__setattr__", __setattr__)
-    patch.set(kind, "__getstate__", __getstate__)
     patch.wrap(kind, "to_dict", _as_the_caller_sees_it)
 
 
@@ -43,7 +37,9 @@ def _is_a_setting(owner: object, name: str) -> bool:
 
 def _as_the_caller_sees_it(to_dict: Function) -> Function:
     def own_to_dict(config: Any, *args: Any, **kwargs: Any) -> Any:
-        return to_dict(copy.copy(config) if attributes.own_values(config) else config, *args, **kwargs)
+        return to_dict(
+            copy.copy(config) if flows.setters and attributes.own_values(config) else config, *args, **kwargs
+        )
 
     return own_to_dict
 
@@ -51,6 +47,6 @@ def _as_the_caller_sees_it(to_dict: Function) -> Function:
 class _OwnConfig(OwnValue):
     def __set__(self, model: Any, config: Any) -> None:
         if _is_a_setting(model, _NAME):
-            attributes.assign(Place(model, _NAME), config, Spelling(_NAME, {_NAME}, {_NAME}))
+            attributes.assign(Place(model, _NAME), config, Spelling(_NAME, {_NAME}))
         else:
             super().__set__(model, config)

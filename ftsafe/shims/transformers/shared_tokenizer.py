@@ -87,7 +87,7 @@ def _begins_a_call(kind: type, name: str, method: FunctionType) -> bool:
 def _as_a_setting(leases: Leases, assign: Function) -> Function:
     def __setattr__(tokenizer: Any, name: str, value: Any) -> None:
         if name in SIDES and not is_being_built(type(tokenizer)):
-            attributes.assign(attributes.Place(tokenizer, name), value, Spelling(name, {name}, {name}))
+            attributes.assign(attributes.Place(tokenizer, name), value, Spelling(name, {name}))
             return
         if name not in ATTRIBUTES or not has_language(type(tokenizer)):
             assign(tokenizer, name, value)

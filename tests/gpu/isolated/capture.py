@@ -9,9 +9,12 @@ import pytest
 import torch
 
 import ftsafe
-from ftsafe._torch import captures, rng_shared
+from ftsafe._torch import captures, cuda, rng_shared
 from simulated import DEVICE, ones, sim, wait_until_queued
 from support import LIMIT, elsewhere, spawn, wait_until
+
+# The stricter rule of torch 2.11, whichever torch this is. tests/cuda has each release's own.
+cuda.CAPTURE_TAKES_GENERATOR = True
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """The simulated device has the faults that a GPU has. Without ftsafe."""
 
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -100,9 +101,10 @@ def test_what_another_thread_may_do_during_a_capture(action, mode, spoils):
     assert ["captur" in str(error) for error in errors] == [spoils] * 2
 
 
-def test_a_capture_takes_the_default_generator_from_other_threads():
-    with sim.graph(sim.CUDAGraph(), capture_error_mode="thread_local"), pytest.raises(RuntimeError, match="Offset"):
-        elsewhere(torch.rand, 1, device=DEVICE)
+def test_a_capture_takes_the_default_generator_from_other_threads_up_to_torch_2_11():
+    outcome = pytest.raises(RuntimeError, match="Offset") if torch.__version__ < "2.12" else nullcontext()
+    with sim.graph(sim.CUDAGraph(), capture_error_mode="thread_local"), outcome:
+        assert elsewhere(torch.rand, 1, device=DEVICE).shape == (1,)
 
 
 def test_the_second_device():
