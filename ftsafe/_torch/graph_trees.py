@@ -94,7 +94,11 @@ class GraphTrees:
 
     def record_by_thread(self, patch: Patch) -> None:
         def after_freeing(empty_cache: Function) -> Function:
-            return lambda *args, **kwargs: (free_unused_graphs(), empty_cache(*args, **kwargs))[1]
+            def free_and_empty(*args: Any, **kwargs: Any) -> Any:
+                free_unused_graphs()
+                return empty_cache(*args, **kwargs)
+
+            return free_and_empty
 
         def leaving_behind(finalize: Function) -> Function:
             def finalize_later(container: Any) -> None:
