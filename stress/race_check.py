@@ -20,7 +20,7 @@ class RaceCheck:
         if json:
             check_writable(json)
         stack = ExitStack()
-        stack.enter_context(watching(self._incoming.append, self._findings.problems.append))
+        stack.enter_context(watching(self._incoming.append, self._findings.problems.append, self._findings.note))
         config.add_cleanup(stack.close)
 
     def pytest_report_header(self) -> str:
@@ -39,7 +39,10 @@ class RaceCheck:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         """Take over what a worker of pytest-xdist has found."""
-        races, untold, problems = getattr(node, "workeroutput", {}).get("ftsafe", ([], [], []))
+        races, untold, problems, coverage = getattr(node, "workeroutput", {}).get("ftsafe", ([], [], [], {}))
+        for what, values in coverage.items():
+            for value in values if isinstance(values, list) else [values]:
+                self._findings.note(what, value)
         self._outside_tests += [race for race in races if self._findings.add(race) and race in untold]
         self._findings.problems += problems
 
@@ -47,7 +50,12 @@ class RaceCheck:
         findings = self._findings
         self._outside_tests += self._new_races()
         if (output := getattr(session.config, "workeroutput", None)) is not None:
-            output["ftsafe"] = [*findings.races, *findings.accepted], self._outside_tests, findings.problems
+            output["ftsafe"] = (
+                [*findings.races, *findings.accepted],
+                self._outside_tests,
+                findings.problems,
+                findings.coverage,
+            )
         elif self._json:
             findings.save(self._json)
         if findings.races and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):

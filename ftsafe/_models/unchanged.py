@@ -44,11 +44,13 @@ class Store(NamedTuple):
         if self.value is UNKNOWN or (method and "set" not in method):
             return False
         if issubclass(kind, torch.Tensor):
-            return self.is_attribute and key == "data" and self.value is owner
+            return (
+                self.is_attribute and key == "data" and (self.value is owner or watched.is_same_view(owner, self.value))
+            )
         old = attribute_of(owner, key) if self.is_attribute else item_of(owner, key)
-        return self._is_as_good(old, self.value, is_only_replaced)
+        return self.is_as_good(old, self.value, is_only_replaced)
 
-    def _is_as_good(self, old: Any, new: Any, is_only_replaced: Callable[[], bool], depth: int = 4) -> bool:
+    def is_as_good(self, old: Any, new: Any, is_only_replaced: Callable[[], bool], depth: int = 4) -> bool:
         if old is new or type(old) is not (kind := type(new)):
             return old is new
         if kind in ATOMS:
@@ -61,7 +63,7 @@ class Store(NamedTuple):
         if kind not in (tuple, list, dict) or len(old) != len(new) or not depth or not (new or kind is tuple):
             return False
         pairs = zip(*([*each.copy().items()] if kind is dict else each[:] for each in (old, new)), strict=False)
-        is_equal = all(self._is_as_good(one, other, is_only_replaced, depth - 1) for one, other in pairs)
+        is_equal = all(self.is_as_good(one, other, is_only_replaced, depth - 1) for one, other in pairs)
         return is_equal and (kind is tuple or is_only_replaced())
 
     def make(self) -> None:

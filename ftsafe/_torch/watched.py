@@ -58,8 +58,8 @@ def describe(tensor: Any, name: str) -> Any:
 
 
 def is_list_of_layers(value: object) -> bool:
-    nn = sys.modules.get("torch.nn")
-    return nn is not None and issubclass(type(value), (nn.ModuleList, nn.ModuleDict, nn.Sequential))
+    nn = sys.modules.get("torch.nn")  # it may be half imported
+    return issubclass(type(value), tuple(getattr(nn, name, ()) for name in ("ModuleList", "ModuleDict", "Sequential")))
 
 
 def is_constant(value: object) -> bool:
@@ -82,7 +82,7 @@ def memory_of(tensor: Any) -> tuple[int, int, int] | None:
     No mode or subclass sees the questions, and no storage object is made: two threads that made one could crash.
     """
     torch = sys.modules["torch"]
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    if not is_tensor(tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None
     with torch._C.DisableTorchFunction():
         try:
@@ -94,6 +94,17 @@ def memory_of(tensor: Any) -> tuple[int, int, int] | None:
         except RuntimeError as error:  # it has no storage of its own
             pass_on_interruption(error)
             return None
+
+
+def is_same_view(first: Any, second: Any) -> bool:
+    if (memory := memory_of(first)) is None or memory != memory_of(second):
+        return False
+    with sys.modules["torch"]._C.DisableTorchFunction():
+        one, other = (
+            (each.dtype, each.device, each.shape, each.stride(), each.is_conj(), each.is_neg())
+            for each in (first, second)
+        )
+    return one == other
 
 
 def layout_of(tensor: Any) -> object:

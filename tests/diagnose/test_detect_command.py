@@ -80,7 +80,7 @@ def test_locks_work_to_the_very_end_and_the_shims_can_be_left_off(tmp_path):
     """
     for options, output in ((), "True\nclosed"), (["--no-shims"], "False\nclosed"):
         done = detect(tmp_path, ending, *options)
-        assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (0, output, 2), done.stderr
+        assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (0, output, 3), done.stderr
 
 
 @pytest.mark.parametrize("place", ["app.py:5", " ./app.py : handle "])
@@ -224,3 +224,12 @@ def test_a_servers_requests_race_although_a_client_sends_one_at_a_time(tmp_path)
         assert server.wait(LIMIT) == 66, server.stderr.read()
     report = json.loads((tmp_path / "races.json").read_text())
     assert [race["state"] for race in report["races"]] == ["os.environ['RACY']"] and report["problems"] == []
+
+
+@pytest.mark.parametrize(("requests", "ending"), [(1, "nothing was checked"), (2, "no races found")])
+def test_the_summary_says_what_it_saw_and_clears_no_program_with_one_request(requests, ending, tmp_path):
+    program = (
+        f"for value in range({requests}): (t := threading.Thread(target=handle, args=[str(value)])).start(); t.join()"
+    )
+    *_, coverage, verdict = detect(tmp_path, program).stderr.splitlines()
+    assert f"saw {requests} request" in coverage and "could not watch" in coverage and ending in verdict

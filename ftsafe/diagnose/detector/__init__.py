@@ -16,7 +16,9 @@ Read in this order:
     servers        a server's requests, which share a loop and its workers
 
     objects        stores on models and their kin, and calls of them
-    weights        changes of weights in place
+    contents       changes inside their dicts and lists
+    hooks          hooks that serve one request
+    weights        changes of weights in place, and saving them
     process_state  swapped globals, torch's settings and the environment
     generators     the shared random generators
     instructions   which instructions those are shown

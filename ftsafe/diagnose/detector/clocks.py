@@ -51,7 +51,9 @@ class Actor:
         self.thread, self.started_at = thread, started_at
         self.is_job = is_job
         """Any of a pool's workers could have run it."""
-        self.is_retired = False
+        self.is_retired = self.is_counted = False
+        self.replaced: dict[tuple[int, str], int] = {}
+        """For each global that it has stored, the id of what it found there."""
         self.seen: dict[int, dict[str, object]] = {}
         """The reads that it has recorded since its last release, by the id of what was read."""
 

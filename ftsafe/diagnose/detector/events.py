@@ -11,7 +11,7 @@ from typing import TypeVar
 from ftsafe._patching.side_table import SideTable
 from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._process.monitoring import DISABLE, Monitor, frame_of, restart
-from ftsafe.diagnose.detector.origins import Origin, module_of, origin_of
+from ftsafe.diagnose.detector.origins import PROGRAM, Origin, module_of, origin_of
 
 Handler = Callable[..., object]
 """Gets the frame. One for a site or a call returns False if that place will never be of interest."""
@@ -81,7 +81,7 @@ def _plan(code: CodeType, frame: FrameType) -> Plan | None:
         plan.starts += named.starts
         plan.returns += named.returns
     plan.starts += (_added.get(code) or {}).values()
-    if origin in ("user", "library"):
+    if origin in (*PROGRAM, "library"):
         for each in _planners:
             each(frame, origin, plan)
     if not (plan.starts or plan.returns or plan.calls or plan.sites or plan.is_entry):

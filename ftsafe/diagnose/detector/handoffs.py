@@ -33,7 +33,7 @@ _ended_threads = Channel()
 def hand_off(frame: FrameType, *, has_rivals: bool = False) -> Handoff:
     actor = clocks.current()
     actor.release(before := Channel())
-    return Handoff(before, Channel(), places(frame) or actor.started_at, has_rivals)
+    return Handoff(before, Channel(), places(frame, actor.started_at), has_rivals)
 
 
 def begin_job(handoff: Handoff) -> Actor:

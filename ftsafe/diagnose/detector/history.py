@@ -14,6 +14,7 @@ An access is recorded before it is compared, so of two that come at once, one se
 import threading
 from collections.abc import Callable, Iterable
 from enum import Enum
+from itertools import count
 from types import CellType, FrameType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, NamedTuple
 
@@ -26,7 +27,8 @@ from ftsafe._sync.lock import Claim
 from ftsafe._torch import watched
 from ftsafe.diagnose.detector import clocks
 from ftsafe.diagnose.detector.clocks import Actor, Channel, Place
-from ftsafe.diagnose.detector.origins import is_importing, origin_of, outward, places, places_elsewhere
+from ftsafe.diagnose.detector.origins import is_importing, origin_of, outward, place_of, places
+from ftsafe.diagnose.detector.report import MOST_COUNTED
 
 ANY = ""
 """In place of an attribute's name: a call, which reads whatever `Change.reaches_calls`."""
@@ -43,7 +45,7 @@ class Access(NamedTuple):
     is_job: bool
     stack: tuple[Place, ...]
     locks: tuple[object, ...]
-    """Those of ftsafe's that it holds."""
+    """Those of ftsafe's that it holds, and the calls that it is a part of."""
     settings: frozenset[object]
     """Those of which its request has a value of its own."""
 
@@ -62,6 +64,10 @@ class Change(NamedTuple):
     """As in `if x.y is None: x.y = ...`. Whoever comes later has looked, and found it done."""
     setting: object = None
     """What the shims know it by, if they keep it for each request that makes it."""
+    outlasts_its_turn: bool = False
+    """A model's method makes it. That keeps other calls of the method away, but a later call may count on it."""
+    stored_at: tuple[Place, ...] = ()
+    """The storing line, if it is a library's."""
 
 
 class Conflict(NamedTuple):
@@ -96,10 +102,14 @@ class _State:
         self.records = SideTable(Record)
         self.stamp = object()
         """Replaced at each recorded change, after which every read has to be looked at again."""
+        self.requests = count(1)
+        self.told: set[str] = set()
 
 
 state = _State()
 on_conflict: list[Callable[[Conflict], object]] = []
+on_progress: list[Callable[[str, Any], object]] = []
+"""These get "requests" and their number, or "watched" or "unwatched" and a name."""
 explicit_blocks = SideTable(Channel)
 """By lock: what `exclusive`, `shared` and `device_lock` pass on."""
 
@@ -107,7 +117,29 @@ explicit_blocks = SideTable(Channel)
 @after_fork
 def forget() -> None:
     """In a forked child, whatever other threads did is over."""
-    state.records, state.stamp = SideTable(Record), object()
+    state.records, state.stamp, state.requests, state.told = SideTable(Record), object(), count(1), set()
+
+
+def note(what: str, name: str) -> None:
+    if name not in state.told:
+        state.told.add(name)
+        for listener in on_progress:
+            listener(what, name)
+
+
+def count_request() -> None:
+    """An actor is a request once it calls a model or changes something, but for the first thread while it is alone."""
+    actor = clocks.current()
+    if not actor.is_counted and threading.active_count() > 1 and clocks.line().is_watched:
+        actor.is_counted = True
+        for listener in on_progress if (number := next(state.requests)) <= MOST_COUNTED else ():
+            listener("requests", number)
+
+
+def _is_watched() -> bool:
+    if not (is_watched := clocks.line().is_watched):
+        note("unwatched", "threads that C code started")
+    return is_watched
 
 
 def born(owner: object) -> None:
@@ -141,7 +173,7 @@ def is_new_read(owner: object, how: str) -> bool:
 
 
 def read(frame: FrameType, things: Iterable[tuple[object, str]]) -> None:
-    if not clocks.line().is_watched:
+    if not _is_watched():
         return
     actor = clocks.current()
     access = _access(actor, frame, is_write=False)
@@ -164,13 +196,14 @@ def read(frame: FrameType, things: Iterable[tuple[object, str]]) -> None:
 
 
 def write(frame: FrameType, owner: object, name: str, change: Change, new: Any = UNKNOWN, old: Any = UNKNOWN) -> None:
-    if not clocks.line().is_watched:
+    if not _is_watched():
         return None
+    count_request()
     is_kept = change.setting is not None and flows.are_followed()
     if is_kept and any(flow.keeps(change.setting) for flow in flows.flows_here()):
         return None
     actor = clocks.current()
-    record, value = _touched(owner, actor), _comparable(new)
+    record, value = _touched(owner, actor), comparable(new)
     last = record.versions.get(name)
     if is_same(new, old) or (last is not None and value is not UNKNOWN and value == last.value):
         if last is not None:
@@ -179,7 +212,7 @@ def write(frame: FrameType, owner: object, name: str, change: Change, new: Any =
     if is_importing(frame):
         return None
     _note_store(actor, record, name, value := object() if value is UNKNOWN else value)
-    access = _access(actor, frame, is_write=True)
+    access = _access(actor, frame, is_write=True, has_turns=not change.outlasts_its_turn)
     if is_kept and flows.own_flow() is not None:
         access = access._replace(settings=access.settings | {change.setting})
     # Two writes that come at once find the same last one, so the second is compared with the first instead.
@@ -195,6 +228,7 @@ def write(frame: FrameType, owner: object, name: str, change: Change, new: Any =
     if (
         last
         and change.meets_writes
+        and not change.fills_a_gap
         and last.change.meets_writes
         and _race(owner, frame, actor, access, last.write, change)
     ):
@@ -207,20 +241,16 @@ def is_same(new: object, old: object) -> bool:
         return False
     if type(new) is type(old) is MethodType:
         return new == old
-    return new is old or ((value := _comparable(new)) is not UNKNOWN and value == _comparable(old))
+    return new is old or ((value := comparable(new)) is not UNKNOWN and value == comparable(old))
 
 
-def is_plain(value: object) -> bool:
-    return _comparable(value) is not UNKNOWN
-
-
-def _comparable(value: Any, depth: int = 3) -> object:
+def comparable(value: Any, depth: int = 3) -> object:
     """Return a copy that keeps nothing alive, and whose `==` runs none of the program's code."""
     kind = type(value)
     if kind in (bool, int, float, str, bytes, NoneType) or issubclass(kind, Enum) or watched.is_constant(value):
         return value
     if kind in (list, tuple, dict) and depth and len(value) < 100:
-        parts = tuple(_comparable(part, depth - 1) for part in list(value.items() if kind is dict else value))
+        parts = tuple(comparable(part, depth - 1) for part in list(value.items() if kind is dict else value))
         return UNKNOWN if any(part is UNKNOWN for part in parts) else parts
     return UNKNOWN
 
@@ -229,13 +259,16 @@ def open_claims() -> list[Claim]:
     return [block for block in request.blocks.get() if block.is_open and isinstance(block, Claim)]
 
 
-def _access(actor: Actor, frame: FrameType, *, is_write: bool) -> Access:
+def _access(actor: Actor, frame: FrameType, *, is_write: bool, has_turns: bool = True) -> Access:
     claims = open_claims()
     for claim in claims:
         if claim.is_explicit:  # `async with` is granted after `acquire` has returned
             actor.acquire(explicit_blocks[claim.lock])
-    locks = tuple(claim.lock for claim in claims if not (is_write and claim.mode.is_read))
-    stack = places(frame) or actor.started_at or places_elsewhere(frame)
+    held = [
+        claim.lock for claim in claims if not (is_write and claim.mode.is_read) and (has_turns or claim.is_explicit)
+    ]
+    locks = (*held, *(claim.what for claim in claims if not (claim.is_explicit or (is_write and has_turns))))
+    stack = places(frame, actor.started_at) or (place_of(frame),)
     own = frozenset(key for flow in flows.flows_here() for key in flow.at_the_end.copy())
     return Access(actor.slot, actor.clock[actor.slot], actor.thread, clocks.line().key, actor.is_job, stack, locks, own)
 

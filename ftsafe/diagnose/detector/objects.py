@@ -1,33 +1,47 @@
 """Stores on models, configs, tokenizers, processors, pipelines and schedulers, and calls of them.
 
-A call of a library's class reads the whole object as it starts, and its layers do the same for themselves. The user's
-own classes may take a lock inside a call, so there each attribute is read where the code reads it.
+A call of a library's class reads the whole object as it starts, and its layers do the same for themselves. The
+program's own classes may take a lock inside a call, so there each attribute is read where the code reads it. So it is
+for a holder: a plain object of a class that has been seen to hold a module, or to be held by one.
 """
 
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, Literal
-from weakref import ref
 
 from ftsafe._code.resolver import UNKNOWN, attribute_of, own_attributes, value_of
+from ftsafe._libraries import home_of_class, is_third_party
 from ftsafe._patching.patch import Patch, names_in
 from ftsafe._patching.side_table import SideTable
 from ftsafe._process.interrupts import suppress
 from ftsafe._sync.object_locks import objects as object_lock
+from ftsafe._sync.request import block_with
 from ftsafe._torch import watched
 from ftsafe.diagnose.detector import history, remedies
 from ftsafe.diagnose.detector.events import Plan, add_start, at_return, at_start, planner, plans
 from ftsafe.diagnose.detector.history import ANY, Change
-from ftsafe.diagnose.detector.origins import Origin, Route, is_library_class, origin_of, outward
+from ftsafe.diagnose.detector.origins import (
+    PROGRAM,
+    Origin,
+    Route,
+    is_library_class,
+    module_of,
+    origin_of,
+    outward,
+    place_of,
+)
 from ftsafe.diagnose.detector.sites import Site, sites_in
 
-Kind = Literal["module", "config", "generation config", "tokenizer", "processor", "pipeline", "scheduler", ""]
+Kind = Literal["module", "config", "generation config", "tokenizer", "processor", "pipeline", "scheduler", "holder", ""]
 
 SETTINGS = ModuleType("torch's settings")
 """Stands for what is process-wide, and read by every call of a module."""
+SAVED = "saved "
+"""Before a weight's name: a change that calls are kept away from, and that only saving can meet."""
 
 _BASES: dict[str, dict[str, Kind]] = {
     watched.MODULES: {"Module": "module"},
@@ -56,14 +70,30 @@ _MADE_UP = re.compile(r"training|vocabulary|forward hooks|\w+_token(s|_id|_ids|s
 
 _kinds: SideTable[Kind] = SideTable(str)  # type: ignore[arg-type]
 _mentions: SideTable[set[str]] = SideTable(set)
-_hooked_modules: SideTable[Callable[[], object]] = SideTable(lambda: object)
+_holders: SideTable[bool] = SideTable(bool)
 
 
 def kind_of(owner: object) -> Kind:
     if (kind := _kinds.get(cls := type(owner))) is None:
         found = (_BASES.get(str(base.__module__), {}).get(base.__name__) for base in type.mro(cls))
         kind = _kinds.setdefault(cls, next(filter(None, found), ""))
-    return kind
+    return kind or ("holder" if _holders.get(cls) else "")
+
+
+def _adopt(owner: object) -> bool:
+    kind = type(owner)
+    is_plain = kind.__weakrefoffset__ and not issubclass(kind, type | ModuleType) and not watched.is_tensor(owner)
+    if is_plain and is_third_party(home := home_of_class(kind)) and not home.startswith("ftsafe."):
+        _holders.setdefault(kind, True)
+    return bool(kind_of(owner))
+
+
+def is_watched(owner: object) -> bool:
+    """`kind_of`, but it looks whether the object has become a holder."""
+    if kind_of(owner):
+        return True
+    inside = own_attributes(owner)
+    return type(inside) is dict and any(kind_of(each) == "module" for each in list(inside.values())) and _adopt(owner)
 
 
 def _self_in(frame: FrameType) -> Any:
@@ -74,7 +104,9 @@ def _self_in(frame: FrameType) -> Any:
 def _plan(frame: FrameType, origin: Origin, plan: Plan) -> None:
     code = frame.f_code
     name = code.co_name
-    if not code.co_argcount or not (name in _ENTRIES or name in _STORERS) or not kind_of(_self_in(frame)):
+    if name == "__init__" and code.co_argcount and code.co_names and origin in PROGRAM:
+        plan.returns.append(_holder_is_born)
+    if not code.co_argcount or not (name in _ENTRIES or name in _STORERS) or kind_of(_self_in(frame)) in ("", "holder"):
         return
     if name in _ENTRIES:
         plan.is_entry = True
@@ -86,12 +118,24 @@ def _plan(frame: FrameType, origin: Origin, plan: Plan) -> None:
 def _called(self: str, entry: str, frame: FrameType) -> None:
     owner = frame.f_locals[self]
     if history.is_new_read(owner, entry) and kind_of(owner):
+        _count(owner)
         history.read(frame, _read_by(owner, entry))
 
 
 def _called_users(frame: FrameType) -> None:
     if history.is_new_read(SETTINGS, ANY):
+        _count(_self_in(frame))
         history.read(frame, [(SETTINGS, ANY)])
+
+
+def _count(called: object) -> None:
+    history.count_request()
+    history.note("watched", home_of_class(type(called)).partition(".")[0])
+
+
+def _holder_is_born(frame: FrameType, result: object) -> None:
+    if is_watched(owner := _self_in(frame)) and kind_of(owner) == "holder":
+        history.born(owner)
 
 
 def _read_by(owner: Any, entry: str) -> Iterator[tuple[object, str]]:
@@ -117,23 +161,28 @@ def _is_container(layer: object) -> bool:
     return type(layer).__name__ in ("ModuleList", "ModuleDict", "ParameterList", "ParameterDict")
 
 
-def reader_at(site: Site, frame: FrameType) -> Callable[[FrameType], bool] | None:
-    """Return the handler for an attribute that a method of one of the user's models, tokenizers or the like reads."""
-    code = frame.f_code
-    if code.co_argcount and (start := site.variable) and start.name == code.co_varnames[0] and kind_of(_self_in(frame)):
-        return None if code.co_name == "__init__" else partial(_reading, site)
-    return None
+def is_a_watched_method(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_argcount) and frame.f_code.co_name != "__init__" and is_watched(_self_in(frame))
+
+
+def reader_at(site: Site, code: CodeType) -> Callable[[FrameType], bool] | None:
+    """Return the handler for an attribute that a method of one of the program's models or their kin reads."""
+    return partial(_reading, site) if (start := site.variable) and start.name == code.co_varnames[0] else None
 
 
 def _reading(site: Site, frame: FrameType) -> bool:
     owner, name = value_of(site.owner, frame), site.name.text
-    if kind_of(owner) and history.is_new_read(owner, f".{name}") and _is_in_a_call(frame):
+    if (
+        (kind := kind_of(owner))
+        and history.is_new_read(owner, f".{name}")
+        and (kind == "holder" or is_in_a_call(frame))
+    ):
         layers = attribute_of(owner, name)
         history.read(frame, [(owner, name), *[(layers, ANY)] * _is_container(layers)])
     return True
 
 
-def _is_in_a_call(frame: FrameType) -> bool:
+def is_in_a_call(frame: FrameType) -> bool:
     return any((plan := plans.get(each.f_code)) is not None and plan.is_entry for each in outward(frame))
 
 
@@ -153,7 +202,9 @@ def _copy_is_born(frame: FrameType, copy: object) -> None:
 @at_start("ftsafe.shims.transformers.generation_config", "apply.<locals>.__setattr__")
 def _storing(frame: FrameType) -> None:
     values, code, caller = frame.f_locals, frame.f_code, frame.f_back
-    if history.is_being_set_up(owner := values[code.co_varnames[0]]):
+    if kind_of(owner := values[code.co_varnames[0]]) == "module" and not kind_of(held := values.get("value")):
+        _adopt(held)
+    if history.is_being_set_up(owner):
         return
     name, *value = (values[variable] for variable in code.co_varnames[1 : code.co_argcount])
     if not isinstance(name, str) or caller is None:
@@ -213,19 +264,6 @@ def _has_used_the_backend(frame: FrameType, result: object) -> None:
         history.read(frame, [(tokenizer, _BACKEND_OPTIONS)])
 
 
-@at_return(watched.MODULES, "Module.register_forward_hook", "Module.register_forward_pre_hook")
-def _hooked(frame: FrameType, handle: object) -> None:
-    """A library's hook for one call also runs in the others. The user's may be written for that, so is left alone."""
-    if frame.f_back is not None and origin_of(frame.f_back) == "library" and _is_in_a_call(frame):
-        _hooked_modules.setdefault(handle, ref(_self_in(frame)))
-
-
-@at_start("torch.utils.hooks", "RemovableHandle.remove")
-def _unhooking(frame: FrameType) -> None:
-    if (hooked := _hooked_modules.get(_self_in(frame))) is not None and (module := hooked()) is not None:
-        changed(frame, module, "forward hooks")
-
-
 def changed(
     frame: FrameType,
     owner: object,
@@ -236,34 +274,60 @@ def changed(
     is_weight: bool = False,
     meets_writes: bool = True,
     setting: object = None,
+    item: str | None = None,
 ) -> None:
+    """`item` stands for a part of the attribute, which only another change of that part can meet."""
     if (history.is_being_set_up(owner) and name != _BACKEND_OPTIONS) or name in _BOOKKEEPING:
         return
-    if history.is_same(new, old) and not history.has_changed(owner, name):
+    if setting is None and block_with((id(owner), name)):  # the store goes to a value of the request's own
         return
-    kind, route, is_in_a_call = kind_of(owner), Route(frame), _is_in_a_call(frame)
-    storer = _storer(frame)
-    is_users = origin_of(storer) == "user"
-    if not is_users and ((is_in_a_call and route.passes_ftsafe) or ("config" in kind and name in _NOTED_BY_SAVING)):
+    if _changes_nothing(owner, name, new, old):
+        if not history.has_changed(owner, item or name):
+            return
+        new = old
+    kind, route, in_a_call, storer = kind_of(owner), Route(frame), is_in_a_call(frame), _storer(frame)
+    is_programs = origin_of(storer) in PROGRAM
+    if not is_programs and ((in_a_call and route.passes_ftsafe) or ("config" in kind and name in _NOTED_BY_SAVING)):
         return
-    if _is_kept_apart(kind, frame):
+    is_kept_apart = _is_kept_apart(kind, frame)
+    outlasts = is_kept_apart and is_programs and not (is_weight or in_a_call) and _is_in_a_plain_method(frame)
+    if is_kept_apart and not (is_weight or outlasts):
         return
-    is_new = not (is_weight or " " in name or history.has_changed(owner, name))
+    is_new = not (is_weight or item or " " in name or history.has_changed(owner, name))
+    fills_a_gap = is_new and is_programs and old is None and _reads_first(storer, name)
     # A call's first store is most often a cache, or what every call stores, as `self.eval()` does.
-    is_first = is_new and is_in_a_call and (_is_nothing(old) or (not is_users and history.is_plain(new)))
-    through = route.function()
+    is_usual = _is_nothing(old) or (not is_programs and history.comparable(new) is not UNKNOWN)
+    is_first = (is_new and in_a_call and is_usual) or (fills_a_gap and kind == "holder")
+    through, is_for_saving = route.function(), is_weight and is_kept_apart
+    remedy = remedies.for_store(kind, name, through, is_weight, in_a_call, _is_gated_by_shims(frame))
     change = Change(
         "weights" if is_weight else "attribute",
         f"the {name} of {type(owner).__name__}" if " " in name or name == "vocabulary" else _dotted(owner, name),
         through if through != name else "",
-        remedies.for_store(kind, name, through, is_weight, is_in_a_call, _is_gated_by_shims(frame)),
-        reaches_calls=is_weight or "config" in kind or _reaches_calls(owner, name),
-        meets_reads=not is_first,
-        meets_writes=meets_writes and not is_first,
-        fills_a_gap=is_new and is_users and old is None and _reads_first(storer, name),
+        remedies.SAVING if is_for_saving else remedy,
+        reaches_calls=not is_for_saving and (is_weight or "config" in kind or _reaches_calls(owner, name)),
+        meets_reads=not is_first and item is None,
+        meets_writes=meets_writes and not (is_first or is_for_saving),
+        fills_a_gap=fills_a_gap or (item is not None and old is UNKNOWN),
         setting=setting,
+        outlasts_its_turn=outlasts,
+        stored_at=() if is_programs else (place_of(storer),),
     )
-    history.write(frame, owner, name, change, new, old)
+    history.write(frame, owner, SAVED + name if is_for_saving else item or name, change, new, old)
+
+
+def _changes_nothing(owner: object, name: str, new: Any, old: Any) -> bool:
+    if history.is_same(new, old) or type(new) not in (list, tuple, dict) or "torch" not in sys.modules:
+        return history.is_same(new, old)
+    from ftsafe._models.unchanged import Store  # it imports torch
+
+    return Store(owner, name, new, True, "", False).is_as_good(old, new, lambda: True)
+
+
+def _is_in_a_plain_method(frame: FrameType) -> bool:
+    """It is false inside `exclusive`, and inside a change such as `train`, which is meant for all requests."""
+    is_a_change = any(module_of(each) == "ftsafe._models.changes" for each in outward(frame))
+    return not is_a_change and not any(claim.is_explicit for claim in history.open_claims())
 
 
 def _is_nothing(value: Any) -> bool:

@@ -1,19 +1,20 @@
 """Whose code a frame runs, and the stack that a report shows."""
 
 import os
-import sys
 from collections.abc import Iterator
 from functools import lru_cache
 from types import FrameType
 from typing import Literal
 
-from ftsafe._libraries import LIBRARIES
+from ftsafe._libraries import LIBRARIES, is_from_a_library
 from ftsafe.diagnose.audit.ledger import explanation_of
 from ftsafe.diagnose.detector.clocks import Place
+from ftsafe.shims import SHIMS
 
-Origin = Literal["user", "library", "ftsafe", "other"]
-"""A library is one that ftsafe makes safe. Other code is Python's own, and any other installed package's."""
-
+Origin = Literal["user", "package", "library", "ftsafe", "other"]
+"""A library is one that ftsafe makes safe, and a package is any other that is installed. Other code is Python's own."""
+PROGRAM = ("user", "package")
+"""Nothing is known of this code, so it is watched instruction by instruction."""
 
 _INSTALLED = {"site-packages", "dist-packages"}
 _PYTHONS_OWN = os.path.dirname(os.__file__) + os.sep
@@ -21,6 +22,7 @@ _MOST_PLACES = 12
 _ROUTE = "<ftsafe route>"
 _ONLY_PASS_ON = ("ftsafe.diagnose.", "ftsafe.stress.", "ftsafe._settings.", "ftsafe._torch.eager")
 """A setting that goes through these still reaches the requests that have not made it."""
+_FOR_PACKAGES = tuple({f"ftsafe.shims.{shim.name}" for shim in SHIMS if not is_from_a_library(shim.name)})
 _by_file: dict[str, Origin] = {_ROUTE: "ftsafe"}
 
 
@@ -48,11 +50,11 @@ def _judge(file: str, module: str) -> Origin:
         return "library"
     if _INSTALLED.isdisjoint(file.split(os.sep)):
         return "other" if file.startswith(_PYTHONS_OWN) else "user"
-    return "other"
+    return "other" if package == "huggingface_hub" else "package"  # it only passes on the stores to a config
 
 
 def is_library_class(kind: type) -> bool:
-    return str(kind.__module__).partition(".")[0] in LIBRARIES
+    return is_from_a_library(kind.__module__)
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:
@@ -61,44 +63,42 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def places(frame: FrameType) -> tuple[Place, ...]:
-    """Return the user's frames, innermost first."""
-    found = []
+def place_of(frame: FrameType) -> Place:
+    return Place(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+
+
+def places(frame: FrameType, started_at: tuple[Place, ...] = ()) -> tuple[Place, ...]:
+    """Return the program's innermost frame and then the user's, which may be those that started the work."""
+    found: list[Place] = []
     at: FrameType | None = frame
     while at is not None:  # not `outward`: this runs for each layer of a model
-        code = at.f_code
-        if (_by_file.get(code.co_filename) or origin_of(at)) == "user":
-            found.append(Place(code.co_filename, at.f_lineno or 0, code.co_name))
+        origin = _by_file.get(at.f_code.co_filename) or origin_of(at)
+        if origin == "user" or (origin == "package" and not found):
+            found.append(place_of(at))
+            started_at = () if origin == "user" else started_at
         at = at.f_back
-    return tuple(found[:_MOST_PLACES])
-
-
-def places_elsewhere(frame: FrameType) -> tuple[Place, ...]:
-    """For a stack without a frame of the user's, as in an installed application: those of other packages."""
-    frames = [each for each in outward(frame) if module_of(each).partition(".")[0] not in sys.stdlib_module_names]
-    frames = [each for each in frames if origin_of(each) == "other"] or frames[-3:]
-    return tuple(Place(at.f_code.co_filename, at.f_lineno or 0, at.f_code.co_name) for at in frames[:_MOST_PLACES])
+    return (*found, *started_at)[:_MOST_PLACES]
 
 
 class Route:
-    """The way from the user's nearest frame down to a change."""
+    """The way from the program's nearest frame down to a change."""
 
     def __init__(self, frame: FrameType) -> None:
         self.through_libraries: list[FrameType] = []
         """Innermost first."""
-        self.passes_ftsafe = False
-        self.passes_other_packages = False
+        self.passes_ftsafe = is_past_a_package = False
         for each in outward(frame):
             if (origin := origin_of(each)) == "user":
                 break
-            if origin == "library":
+            is_past_a_package |= origin == "package"
+            if is_past_a_package:  # it may have a shim of its own
+                self.passes_ftsafe |= module_of(each).startswith(_FOR_PACKAGES)
+            elif origin == "library":
                 self.through_libraries.append(each)
             elif origin == "ftsafe":
                 self.passes_ftsafe |= not (
                     module_of(each).startswith(_ONLY_PASS_ON) or each.f_code.co_filename == _ROUTE
                 )
-            else:
-                self.passes_other_packages |= module_of(each).partition(".")[0] not in sys.stdlib_module_names
 
     def function(self) -> str:
         """Return the name of the library's function that the user called, past its decorators."""

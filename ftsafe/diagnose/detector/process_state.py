@@ -1,7 +1,8 @@
-"""Swapped globals of the libraries, torch's process-wide settings, and the environment.
+"""Swapped globals, torch's process-wide settings, and the environment.
 
 The libraries write many globals that are only caches, or that a lock of their own guards. So a library's write counts
 only where the user asked for just that, or where the audit's records name a shim for it and that shim is off.
+A global of any other module counts once a request puts back what it found there, which no cache does.
 """
 
 import os
@@ -10,15 +11,16 @@ from functools import partial
 from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+from ftsafe._code.expressions import Form
 from ftsafe._code.resolver import UNKNOWN, attribute_of, own_attributes, value_of
 from ftsafe._libraries import LIBRARIES
 from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._torch import watched
-from ftsafe.diagnose.detector import history, remedies
+from ftsafe.diagnose.detector import clocks, history, remedies
 from ftsafe.diagnose.detector.events import Handler, Plan, add_start, at_start, planner
 from ftsafe.diagnose.detector.history import Change
-from ftsafe.diagnose.detector.objects import SETTINGS
-from ftsafe.diagnose.detector.origins import Origin, Route, module_of, outward
+from ftsafe.diagnose.detector.objects import SETTINGS, changed, is_watched, kind_of
+from ftsafe.diagnose.detector.origins import PROGRAM, Origin, Route, module_of, origin_of, outward
 from ftsafe.diagnose.detector.sites import Site, calls_that_may_name
 
 _ENVIRONMENT = ModuleType("the environment")
@@ -34,10 +36,8 @@ def _write(frame: FrameType, owner: object, name: str, change: Change, new: Any,
         return False
     if shim := route.shim():
         change = change._replace(remedy=remedies.for_shim(shim))
-    elif (
-        route.passes_other_packages
-        or len(route.through_libraries) > depth
-        or any(watched.is_internal(module_of(each)) for each in route.through_libraries[-1:])
+    elif len(route.through_libraries) > depth or any(
+        watched.is_internal(module_of(each)) for each in route.through_libraries[-1:]
     ):
         return False
     history.write(frame, owner, name, change._replace(through=route.function()), new, old)
@@ -65,7 +65,9 @@ def _clearing_the_environment(frame: FrameType) -> None:
 
 
 def _write_variable(frame: FrameType, name: str) -> None:
-    change = Change("environment", f"os.environ[{name!r}]", "", remedies.ENVIRONMENT)
+    # Packages leave notes there for processes that they may never start, so theirs count only if someone reads them.
+    is_users = next((origin for origin in map(origin_of, outward(frame)) if origin in PROGRAM), "") != "package"
+    change = Change("environment", f"os.environ[{name!r}]", "", remedies.ENVIRONMENT, meets_writes=is_users)
     callers = (each.f_code.co_name for each in outward(frame) if each.f_code.co_name != "__setitem__")
     change = change._replace(fills_a_gap=next(callers, "") == "setdefault")
     old = vars(os.environ)["_data"].get(os.environ.encodekey(name))
@@ -84,7 +86,7 @@ def _plan_setters(frame: FrameType, origin: Origin, plan: Plan) -> None:
         or frame.f_code.co_qualname == "ContextProp.__set__"
     ):
         plan.calls.append(_calling_a_setter)
-    if origin == "user" and not _FACTORIES.isdisjoint(frame.f_code.co_names):
+    if origin in PROGRAM and not _FACTORIES.isdisjoint(frame.f_code.co_names):
         plan.calls.append(partial(_making_a_tensor, calls_that_may_name("dtype", frame.f_code)))
 
 
@@ -115,12 +117,12 @@ def _calling_a_setter(frame: FrameType, function: Any, value: object) -> bool:
     return True
 
 
-def swapper_at(site: Site) -> Handler:
-    """Return the handler for a store that may be on one of the libraries' modules or classes."""
-    return partial(_swapping, site)
+def swapper_at(site: Site, *, is_programs: bool) -> Handler:
+    """Return the handler for a store that may be on a module, a class or a holder."""
+    return partial(_swapping, site, is_programs)
 
 
-def _swapping(site: Site, frame: FrameType) -> bool:
+def _swapping(site: Site, is_programs: bool, frame: FrameType) -> bool:
     owner: Any = sys.modules.get(module_of(frame)) if site.action == "store global" else value_of(site.owner, frame)
     name, new = value_of(site.name, frame), value_of(site.value, frame)
     if type(name) is not str or type(owner).__module__ == watched.CONFIG_CLASSES:
@@ -131,18 +133,41 @@ def _swapping(site: Site, frame: FrameType) -> bool:
         home = label = own_attributes(owner).get("__name__", "")
     elif issubclass(type(owner), type):
         home, label = str(owner.__module__), owner.__qualname__
+    elif is_programs and frame.f_code.co_name != "__init__" and is_watched(owner) and kind_of(owner) == "holder":
+        changed(frame, owner, name, new, attribute_of(owner, name))
+        return True
     else:
         return False
-    if home.partition(".")[0] in LIBRARIES:
-        old = attribute_of(owner, name)
-        # Every model's code uses these, and most are C, whose calls send no event.
-        holder, key = (SETTINGS, f"{label}.{name}") if label == "torch.nn.functional" else (owner, name)
-        change = Change("global", f"{label}.{name}", "", remedies.SWAP)
-        if _write(frame, holder, key, change, new, old, _SETTER_DEPTH):
-            for function in (old, new):
-                if type(function) is FunctionType:
-                    add_start(function.__code__, (id(holder), key), partial(_using, holder, key))
+    old = attribute_of(owner, name)
+    if home.partition(".")[0] not in LIBRARIES:
+        if site.value.form is Form.CONSTANT or not is_programs:
+            clocks.current().replaced.setdefault((id(owner), name), id(old))
+            return is_programs
+        if not _puts_back(owner, name, new, old):
+            return True
+    # Every model's code uses these, and most are C, whose calls send no event.
+    holder, key = (SETTINGS, f"{label}.{name}") if label == "torch.nn.functional" else (owner, name)
+    change = Change("global", f"{label}.{name}", "", remedies.SWAP)
+    if _write(frame, holder, key, change, new if home.partition(".")[0] in LIBRARIES else UNKNOWN, old, _SETTER_DEPTH):
+        for function in (old, new):
+            if type(function) is FunctionType:
+                add_start(function.__code__, (id(holder), key), partial(_using, holder, key))
     return True
+
+
+def _puts_back(owner: object, name: str, new: object, old: object) -> bool:
+    replaced, key = clocks.current().replaced, (id(owner), name)
+    if new is UNKNOWN or replaced.get(key) != id(new):
+        replaced.setdefault(key, id(old))
+        return False
+    del replaced[key]
+    return new is not old
+
+
+@at_start("contextlib", "_RedirectStream.__exit__")
+def _ending_a_redirection(frame: FrameType) -> None:
+    name = frame.f_locals["self"]._stream
+    _write(frame, sys, name, Change("global", f"sys.{name}", "", remedies.SWAP), UNKNOWN, UNKNOWN, 0)
 
 
 def _using(owner: object, name: str, frame: FrameType) -> None:

@@ -8,8 +8,10 @@ _PER_THREAD = "give each thread its own with `ftsafe.per_thread({}).get()`"
 SEED = "Seed inside `with ftsafe.isolated(seed):`, which gives the request a random stream of its own."
 DEFAULT_DTYPE = "Set it inside `with ftsafe.isolated():`, or pass `dtype=`."
 SETTING = "Set it once, before the threads start. It is one setting for the whole process."
-ENVIRONMENT = "Set it before the threads start, or pass the value as an argument (to a subprocess, in `env=`)."
+ENVIRONMENT = "Set it before the threads start or inside `with ftsafe.isolated():`, or pass the value as an argument."
 SWAP = "Replace it once, before the threads start, and let the replacement look up what each request wants."
+SAVING = "Save inside `with ftsafe.shared(model):`, so that no change lands between two weights."
+HOOK = "Add the hook inside `with ftsafe.isolated():`, where only the request itself fires it."
 
 
 def for_shim(shim: str) -> str:
@@ -17,6 +19,8 @@ def for_shim(shim: str) -> str:
 
 
 def for_store(kind: str, name: str, through: str, is_weight: bool, is_in_a_call: bool, has_shim: bool) -> str:
+    if kind == "holder":
+        return "Give each request its own object around the model, or hold one lock from the store to its use."
     if is_in_a_call and (has_shim or kind == "module"):
         return "Add `import ftsafe.auto`, which keeps such calls apart."
     if is_in_a_call and kind != "scheduler":

@@ -12,9 +12,11 @@ from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe.diagnose.accepting import is_accepted_in_source
 
 if TYPE_CHECKING:
+    from ftsafe.diagnose.detector.clocks import Place
     from ftsafe.diagnose.detector.history import Access, Conflict
 
 FORMAT = 1
+MOST_COUNTED = 1000
 Race = dict[str, Any]
 
 _CHANGES = {"seed": "seeds", "global": "replaces", "weights": "changes"}
@@ -37,12 +39,16 @@ def race_of(conflict: "Conflict") -> Race:
         "message": f"One request {verb} {change.state}{through}, another {use}, and nothing orders the two.",
         "remedy": change.remedy,
         "accesses": [_access(conflict.write, True), _access(conflict.other, conflict.is_other_a_write)],
+        "stored_at": _with_source(change.stored_at),
     }
 
 
 def _access(access: "Access", is_write: bool) -> dict[str, Any]:
-    stack = [{**place._asdict(), "source": linecache.getline(place.file, place.line).strip()} for place in access.stack]
-    return {"access": "write" if is_write else "read", "thread": access.thread, "stack": stack}
+    return {"access": "write" if is_write else "read", "thread": access.thread, "stack": _with_source(access.stack)}
+
+
+def _with_source(stack: "Iterable[Place]") -> list[dict[str, Any]]:
+    return [{**place._asdict(), "source": linecache.getline(place.file, place.line).strip()} for place in stack]
 
 
 class Findings:
@@ -53,6 +59,8 @@ class Findings:
         self.accepted: list[Race] = []
         self.problems: list[str] = []
         """Faults of the detector's own, after which it may have missed a race."""
+        self.coverage: dict[str, Any] = {"requests": 0, "watched": [], "unwatched": ["C and compiled code"]}
+        """The most requests in one process, the packages whose models they called, and what could not be seen."""
         self._patterns = {pattern: _parse(pattern) for pattern in patterns}
         self._unused = set(self._patterns)
         self._known: set[object] = set()
@@ -64,23 +72,32 @@ class Findings:
         if not self._known.isdisjoint(lines):
             return False
         self._known.add(lines[0])
-        places = [place for stack in writes for place in stack]
+        places = [place for stack in (*writes, race["stored_at"]) for place in stack]
         used = {text for text, pattern in self._patterns.items() if any(_matches(*pattern, at) for at in places)}
         self._unused -= used
         is_accepted = bool(used) or any(is_accepted_in_source(place["source"]) for place in places)
         (self.accepted if is_accepted else self.races).append(race)
         return not is_accepted
 
+    def note(self, what: str, value: Any) -> None:
+        known = self.coverage[what]
+        self.coverage[what] = max(known, value) if what == "requests" else sorted({*known, value})
+
     def save(self, path: str) -> None:
         data = {"format": FORMAT, "races": self.races, "accepted": self.accepted, "problems": self.problems}
         with open(os.path.expanduser(path), "w", encoding="utf-8") as file:
-            print(json.dumps(data, indent=2), file=file)
+            print(json.dumps(data | self.coverage, indent=2), file=file)
 
     def summary(self) -> str:
-        count = len(self.races)
+        count, (requests, watched, unwatched) = len(self.races), self.coverage.values()
         text = f"ftsafe: {count or 'no'} race{'s' * (count != 1)} found"
         text += f", and {len(self.accepted)} accepted" if self.accepted else ""
-        notes = [f"ftsafe: no race was found at the accepted place {pattern}" for pattern in sorted(self._unused)]
+        if requests < 2 and not (count or self.accepted):
+            text = "ftsafe: nothing was checked, since a race takes two requests"
+        seen = f"{requests}{' or more' * (requests == MOST_COUNTED)} request{'s' * (requests != 1)}"
+        covered = f"process-wide state and calls into {', '.join(watched) or 'no model'}"
+        notes = [f"ftsafe: saw {seen}; watched {covered}; could not watch {', '.join(unwatched)}"]
+        notes += [f"ftsafe: no race was found at the accepted place {pattern}" for pattern in sorted(self._unused)]
         notes += [f"ftsafe: the detector may have missed a race, as it failed: {each}" for each in self.problems]
         return "\n".join(map(_printable, [*notes, text]))
 
@@ -109,9 +126,9 @@ def _matches(file: list[str], where: str, place: dict[str, Any]) -> bool:
 
 def describe(race: Race) -> str:
     lines = [f"RACE: {race['message']}"]
-    for access in race["accesses"]:
+    for access, deeper in zip(race["accesses"], (race["stored_at"], []), strict=True):
         lines.append(f"  {access['access'].capitalize()}, on {access['thread']}:")
-        for place in reversed(access["stack"]):
+        for place in reversed([*deeper, *access["stack"]]):
             lines.append(f'    File "{place["file"]}", line {place["line"]}, in {place["function"]}')
             lines += [f"      {place['source']}"] * bool(place["source"])
     return "\n".join(map(_printable, [*lines, f"  Remedy: {race['remedy']}"]))

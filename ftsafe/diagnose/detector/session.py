@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
+from typing import Any
 
 from ftsafe._patching.import_hook import ImportHook
 from ftsafe._patching.patch import Patch
@@ -19,6 +20,7 @@ from ftsafe.diagnose.detector import (
     generators,
     handoffs,
     history,
+    hooks,
     instructions,
     objects,
     primitives,
@@ -26,13 +28,17 @@ from ftsafe.diagnose.detector import (
 )
 from ftsafe.diagnose.detector.report import Race, check_python, race_of
 
-__all__ = ["generators", "instructions", "report_to", "watching"]  # those two plan by being imported
+__all__ = ["generators", "hooks", "instructions", "report_to", "watching"]  # those three plan by being imported
 _for_ever = ExitStack()
 
 
 @contextmanager
-def watching(on_race: Callable[[Race], object], on_problem: Callable[[str], object]) -> Iterator[None]:
-    """Both are called on the program's threads. Locks and threads that are older than the block are not followed."""
+def watching(
+    on_race: Callable[[Race], object],
+    on_problem: Callable[[str], object],
+    on_progress: Callable[[str, Any], object] = lambda what, value: None,
+) -> Iterator[None]:
+    """These are called on the program's threads. Locks and threads that are older than the block are not followed."""
     check_python()
     if history.on_conflict:
         raise RuntimeError("the race detector is on already")
@@ -60,7 +66,11 @@ def watching(on_race: Callable[[Race], object], on_problem: Callable[[str], obje
             tell_problem(error)
 
     with ExitStack() as undo:
-        for listeners, listener in (history.on_conflict, tell_race), (events.on_error, tell_problem):
+        for listeners, listener in (
+            (history.on_conflict, tell_race),
+            (events.on_error, tell_problem),
+            (history.on_progress, on_progress),
+        ):
             listeners.append(listener)  # type: ignore[arg-type]
             undo.callback(listeners.clear)
         undo.callback(patch.undo)
@@ -95,7 +105,11 @@ def report_to(path: str) -> None:
             file.write(json.dumps(finding).encode() + b"\n")
 
     try:
-        _for_ever.enter_context(watching(lambda race: tell(race=race), lambda problem: tell(problem=problem)))
+        _for_ever.enter_context(
+            watching(
+                lambda race: tell(race=race), lambda problem: tell(problem=problem), lambda *step: tell(progress=step)
+            )
+        )
     except RuntimeError as error:
         pass_on_interruption(error)
         tell(problem=str(error))

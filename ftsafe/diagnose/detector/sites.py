@@ -12,7 +12,7 @@ from ftsafe._torch import watched
 
 class Site(NamedTuple):
     offset: int
-    action: Literal["load", "store", "store global", "in place"]
+    action: Literal["load", "store", "store global", "store item", "in place", "append", "clear"]
     owner: Expression
     name: Expression = ANYTHING
     value: Expression = ANYTHING
@@ -35,8 +35,12 @@ def sites_in(code: CodeType) -> Iterator[Site]:
             yield Site(
                 offset, "store" if action is Action.STORE_ATTRIBUTE else "store global", target, site.key, site.value
             )
-        elif action in (Action.STORE_ITEM, Action.OPERATE) and not site.is_deletion:
+        elif action is Action.STORE_ITEM and not site.is_deletion:
+            yield Site(offset, "store item", target, site.key, site.value)
+        elif action is Action.OPERATE:
             yield Site(offset, "in place", target)
+        elif action is Action.CALL and target.form is Form.ATTRIBUTE and target.name in ("append", "extend", "clear"):
+            yield Site(offset, "clear" if target.name == "clear" else "append", target.operands[0])
         elif action is Action.CALL and target.last_name == "setattr" and len(site.arguments) == 3:
             yield Site(offset, "store", *site.arguments)
 

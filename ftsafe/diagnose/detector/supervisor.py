@@ -35,6 +35,8 @@ def supervise(command: list[str], environment: Mapping[str, str], findings: Find
                         has_started = True
                     elif "problem" in finding:
                         findings.problems += {finding["problem"]}.difference(findings.problems)
+                    elif "progress" in finding:
+                        findings.note(*finding["progress"])
                     elif findings.add(finding["race"]):
                         with suppress(OSError):  # the program must not be left behind for want of a reader
                             print(f"\n{describe(finding['race'])}\n", file=sys.stderr, flush=True)

@@ -8,9 +8,10 @@ from weakref import ref
 from ftsafe._code.resolver import UNKNOWN, attribute_of, own_attributes
 from ftsafe._patching.side_table import SideTable
 from ftsafe._torch import watched
+from ftsafe.diagnose.detector import history
 from ftsafe.diagnose.detector.events import Handler, Plan, at_return, at_start, planner
-from ftsafe.diagnose.detector.objects import changed, kind_of
-from ftsafe.diagnose.detector.origins import Origin, module_of
+from ftsafe.diagnose.detector.objects import SAVED, changed, kind_of
+from ftsafe.diagnose.detector.origins import PROGRAM, Origin, module_of
 from ftsafe.diagnose.detector.sites import Site, memory_behind
 
 _KEEP_THE_VALUES = {"requires_grad_", "detach_", "share_memory_"}
@@ -79,10 +80,26 @@ def _replacing(frame: FrameType) -> None:
         changed(frame, module, name, is_weight=True)
 
 
+@at_start("torch.serialization", "save")
+@at_start("safetensors.torch", "save", "save_file")
+def _saving(frame: FrameType) -> None:
+    """A state dict shares the weights' memory, so they are read as it is written out, not as it is made."""
+    pending, seen, found = [frame.f_locals[frame.f_code.co_varnames[0]]], set(), []
+    for each in pending:
+        if watched.is_tensor(each):
+            found += _holders_of(each)
+        elif id(each) not in seen:
+            seen.add(id(each))
+            inside = own_attributes(each) if kind_of(each) == "module" else each
+            if issubclass(type(inside), dict | list | tuple):
+                pending += list(dict.values(inside) if issubclass(type(inside), dict) else inside)
+    history.read(frame, [(module, prefix + name) for module, name in found for prefix in ("", SAVED)])
+
+
 @planner
 def _plan(frame: FrameType, origin: Origin, plan: Plan) -> None:
     code, module = frame.f_code, module_of(frame)
-    if (origin == "user" or module == "torch.nn.init") and any(map(_is_in_place, code.co_names)):
+    if (origin in PROGRAM or module == "torch.nn.init") and any(map(_is_in_place, code.co_names)):
         plan.calls.append(_calling)
     if code.co_name == "step" and module.startswith("torch.optim.") and "param_groups" in code.co_names:
         plan.starts.append(_stepping)
@@ -120,7 +137,7 @@ def _writing(site: Site, frame: FrameType) -> bool:
     if not watched.is_tensor(tensor := memory_behind(frame, site.owner)):
         return tensor is UNKNOWN or tensor is None
     _changing(frame, tensor)
-    if watched.is_tensor(new := memory_behind(frame, site.value)):
+    if site.action == "store" and watched.is_tensor(new := memory_behind(frame, site.value)):
         for module, name in _holders_of(tensor):
             _list(module, {name: new})
     return True
