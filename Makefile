@@ -7,7 +7,7 @@ BENCHMARKS = startup overhead scaling contention service loading sharing models 
 SET_UP = python=$$(python3 tools/stack.py "$(STACK)") && \
 	if $$python -VV | grep -q free-threading; then export PYTHON_GIL=0; fi &&
 
-.PHONY: test test-cuda stress lint bench soak upstream versions architectures catalogue reference detection
+.PHONY: clients test test-cuda stress lint bench soak upstream versions architectures catalogue reference detection
 
 test:
 	@$(SET_UP) $$python -m pytest -q -n 2 $(ARGS)
@@ -17,6 +17,9 @@ test-cuda:
 
 stress:
 	@$(SET_UP) $$python -m ftsafe stress $(ARGS)
+
+clients:
+	@python3 tools/clients.py $(ARGS)
 
 lint:
 	@tools/lint

@@ -1,6 +1,7 @@
 """What ftsafe adds on one thread: in time, and in instructions where valgrind is installed.
 
-A difference of 1% is below a shared machine's noise, so the instruction counts are the ones to trust.
+A difference of 1% is below a shared machine's noise, so the instruction counts are the ones to trust. Arguments
+choose the workloads that have them in their names.
 """
 
 import gc
@@ -20,6 +21,10 @@ from workloads import workloads
 import ftsafe
 
 
+def chosen():
+    return [each for each in workloads() if not sys.argv[1:] or any(word in each.name for word in sys.argv[1:])]
+
+
 def count_in_this_process(folder):
     """Runs under callgrind, which writes a file of counts each time `os.getppid` is called."""
 
@@ -34,7 +39,7 @@ def count_in_this_process(folder):
         newest = max(Path(folder).glob("counts.*"), key=lambda file: int(file.suffix[1:]))
         return int(re.search(r"^(?:summary|totals): (\d+)", newest.read_text(), re.MULTILINE)[1])
 
-    jobs = workloads()
+    jobs = chosen()
     with ftsafe.patched():  # what happens only once is not overhead per call
         for workload in jobs:
             workload.job()
@@ -47,7 +52,7 @@ def count_in_this_process(folder):
 
 
 def main():
-    for workload in workloads():
+    for workload in chosen():
         ratio = shimmed_over_stock([workload.job], workload.repeats, 15)
         report(f"one thread, {workload.name}, time", f"{ratio - 1:+.1%}", f"<= {workload.target_percent}%")
     if not shutil.which("valgrind"):
@@ -56,10 +61,12 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         callgrind = ["valgrind", "-q", "--tool=callgrind", "--instr-atstart=no", "--dump-before=getppid"]
         subprocess.run(
-            [*callgrind, f"--callgrind-out-file={folder}/counts", sys.executable, __file__, folder], check=True
+            [*callgrind, f"--callgrind-out-file={folder}/counts", sys.executable, *sys.argv],
+            env={**os.environ, "COUNTS": folder},
+            check=True,
         )
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    count_in_this_process(sys.argv[1]) if sys.argv[1:] else main()
+    count_in_this_process(os.environ["COUNTS"]) if "COUNTS" in os.environ else main()

@@ -31,7 +31,7 @@ def enter_and_leave():
 
 
 ratio = median_ratio(timer([generate_privately], 5), timer([generate], 5), 31)
-report("a tiny GPT-2 generate inside rng, over stock", f"{ratio - 1:+.1%}", "<= 10%")
+report("a tiny GPT-2 generate inside rng, over stock", f"{ratio - 1:+.1%}", "<= 5%")
 report("entering and leaving rng", f"{seconds([enter_and_leave], 2000) / 2000 * 1e6:.0f} us")
 
 target, source = torch.ones(2), torch.ones(2)

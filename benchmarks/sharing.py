@@ -1,6 +1,5 @@
 """How a shared tokenizer and a shared plain model scale on two threads, and what a replica costs."""
 
-import copy
 import gc
 import statistics
 import tracemalloc
@@ -46,9 +45,10 @@ def plain_model_throughput():
     stages = [(64, 64, 1), (64, 128, 2), (128, 256, 2), (256, 512, 2)]
     blocks = [block for stage in stages for block in (Residual(*stage), Residual(stage[1], stage[1], 1))]
     stock = nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)).eval()
-    shared, image = ftsafe.share(copy.copy(stock)), torch.randn(1, 3, 64, 64)  # over the very same layers
-    ratio = median_ratio(timer([lambda: stock(image)] * 2, 30), timer([lambda: shared(image)] * 2, 30), 15)
-    report("a shared ResNet-18, two threads' throughput over stock's", f"{ratio:.1%}", ">= 97%")
+    image = torch.randn(1, 3, 64, 64)
+    jobs = [lambda: stock(image)] * 2
+    ratio = median_ratio(timer(jobs, 30), timer(jobs, 30, ftsafe.patched), 15)
+    report("a ResNet-18, two threads' throughput over stock's", f"{ratio:.1%}", ">= 97%")
 
 
 def replica_cost(model, count=15):

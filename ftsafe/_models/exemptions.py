@@ -99,7 +99,7 @@ def is_guarded(call: Call, frame: FrameType, steps: Path, changed: object) -> bo
         locks := frozenset(name for each in mutexes.held(call.mutexes) for name in each.names if name)
     ):
         return False
-    uses = _uses(call, frame, locks)
+    uses = _uses(call, frame, locks, _names_on(steps))
     escaped = uses.kept | uses.viewed if sort_of(type(changed)) is Sort.MEMORY else uses.kept
     if has_an_endless_call():  # as a batcher's loop is, which takes the list away under the lock and reads it outside
         escaped = set()
@@ -151,25 +151,34 @@ def _names_in(code: CodeType) -> Iterator[str]:
         yield from _names_in(value) if isinstance(value, CodeType) else [value] * (type(value) is str)
 
 
-def _uses(call: Call, frame: FrameType, locks: frozenset[str]) -> Readers:
+def _names_on(steps: Path, last: int = 0) -> set[str]:
+    """Return the attributes on the way, or the `last` few, but for those that count as read whatever the code does."""
+    named = [step for step in steps if step[1]][-last:]
+    return {name for holder, name in named if _is_unread(holder, name, Readers())}
+
+
+def _uses(call: Call, frame: FrameType, locks: frozenset[str], wanted: set[str] | None = None) -> Readers:
+    """If all that is `wanted` is read, the answer may show no more than that."""
     derived, entries = call.parts.derived, frozenset(each.entry for each in list(call.history.signatures.values()))
     given = [
         each for value in (*(call.arguments or ()), *(call.options or {}).values()) for each in _callables_in(value)
     ]
     key = _uses, id(frame.f_code), locks, entries, *(id(each.__code__) for each in given)
-    if (found := derived.get(key)) is None:
+    if (found := derived.get(key)) is None or not (
+        found.is_complete or (wanted is not None and found.has_read(wanted))
+    ):
         search = search_of(call.parts, entries, locks)
         for function in given:
             search.add_value(function)
         search.pending += _callers(frame, locks)
-        found = derived[key] = search.run()
+        found = derived[key] = search.run(wanted)
     uses: Readers = found
     return uses
 
 
 def is_never_read(call: Call, frame: FrameType, steps: Path) -> bool:
     """Say whether no call reads what `steps` lead to, other than to add to it."""
-    return bool(only_name_of(call, steps, _uses(call, frame, frozenset())))
+    return bool(only_name_of(call, steps, _uses(call, frame, frozenset(), _names_on(steps, last=1))))
 
 
 def only_name_of(call: Call, steps: Path, readers: Readers = _NO_READERS) -> str:

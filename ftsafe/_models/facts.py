@@ -37,6 +37,8 @@ class KnownStore(NamedTuple):
     """If not, other calls do not depend on it, or the library has a lock of its own for it."""
     is_rare: bool = False
     """It happens only for unusual sizes, so `takes_turns` leaves it out until it has."""
+    package: str = ""
+    """Where the function is, if not in one of the libraries."""
 
 
 stores: list[KnownStore] = []
@@ -82,10 +84,9 @@ _ANY_STORE = KnownStore("", "")
 
 def known_store(home: str, function: str, attribute: str) -> KnownStore:
     """`function` is a qualified name in the module `home`."""
-    if not is_from_a_library(home):
-        return _ANY_STORE
-    names = ("", *function.split("."))
-    return next((each for each in stores if each.function in names and each.attribute in ("", attribute)), _ANY_STORE)
+    package, names = "" if is_from_a_library(home) else home.partition(".")[0] or "?", ("", *function.split("."))
+    found = (each for each in stores if each.package == package and each.function in names)
+    return next((each for each in found if each.attribute in ("", attribute)), _ANY_STORE)
 
 
 def is_a_change(name: str) -> bool:

@@ -51,7 +51,9 @@ class Method:
         found = reach(type(module), name)
         layers = [is_locked for path, is_locked in found.calls if _is_a_layer(module, path)]
         loops = {loop for code in found.codes for loop in loops_in(code)}
-        self.name, self.runs_a_layer = name, bool(layers) or name in ("forward", "__call__")
+        # It makes a runner for the layers when first asked, and that store has to be inside the call too.
+        has_a_runner = not {store.path for store in found.stores}.isdisjoint(path for path, _ in found.calls)
+        self.name, self.runs_a_layer = name, bool(layers) or has_a_runner or name in ("forward", "__call__")
         self.stores = bool(found.stores)
         self.is_open_ended, self.is_known_to_end = "while" in loops, not loops
         # Hogwild, and a loop that runs its layers under a lock of its own, order themselves. Their steps are calls.

@@ -1,7 +1,7 @@
 """Which attributes the third-party code of an object's calls reads, found by following names."""
 
 import dis
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Set
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -23,6 +23,10 @@ class Readers:
     """Those that are put into a variable or returned, and so may be used after the lock has been left."""
     viewed: set[str] = field(default_factory=set)
     """Those of which an item or a view is."""
+    is_complete: bool = True
+
+    def has_read(self, names: Set[str]) -> bool:
+        return "*" in self.read or names <= self.read
 
 
 def functions_of(member: Any) -> list[FunctionType]:
@@ -46,9 +50,13 @@ class Search:
         self._namespaces: dict[int, Any] = {}
         self._names: set[str] = set()
 
-    def run(self) -> Readers:
+    def run(self, wanted: Set[str] | None = None) -> Readers:
+        """Stop once all that is `wanted` has turned out to be read. A whole package takes seconds to search."""
         seen = set()
         for code, namespace, enclosed in self.pending:
+            if wanted is not None and self._uses.has_read(wanted):
+                self._uses.is_complete = False
+                break
             if (key := (id(code), *map(id, enclosed.values()))) not in seen:
                 seen.add(key)
                 self._search(code, namespace, enclosed)

@@ -17,7 +17,7 @@ from ftsafe._process.fork import patching
 from ftsafe._settings import callers
 from ftsafe._settings.callers import Spelling
 from ftsafe._settings.flows import Chain, Flow, block_of, chain_for, clock, lock, setters
-from ftsafe._sync.request import block_with, lookup
+from ftsafe._sync.request import block_with, current, lookup
 
 ABSENT: Any = object()
 REAL: Any = object()
@@ -171,7 +171,7 @@ def _with_own_values(kind: Any) -> Callable[[Any, int], Any]:
 
     def __reduce_ex__(owner: Any, protocol: int) -> Any:
         parts = own(owner, protocol) if own else super(kind, owner).__reduce_ex__(protocol)
-        if _slots and type(parts) is tuple and len(parts) > 2 and type(parts[2]) is dict:
+        if current() and type(parts) is tuple and len(parts) > 2 and type(parts[2]) is dict:
             return (*parts[:2], parts[2] | own_values(owner), *parts[3:])
         return parts
 

@@ -26,6 +26,8 @@ _LIBRARIES = (
     "triton",
     "tqdm",
     "whisper",
+    "dill",
+    "lightning",
 )
 SHIMS: tuple[Shim, ...] = tuple(shim for name in _LIBRARIES for shim in import_module(f"{__name__}.{name}").SHIMS)
 

@@ -32,5 +32,5 @@ __all__ = [
     "takes_turns",
 ]
 
-for _library in LIBRARIES:
+for _library in (*LIBRARIES, "bitsandbytes"):
     import_module(f"ftsafe.shims.{_library}._facts")

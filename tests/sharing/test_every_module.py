@@ -106,6 +106,33 @@ def test_a_call_that_was_in_flight_unwatched_keeps_the_second_out():
     assert run_program(program) == "[1, 2]"
 
 
+def test_a_method_that_makes_its_runner_is_a_call_from_its_first_start():
+    class Runner:
+        def __init__(self, layer, scale):
+            self.layer, self.scale = layer, scale
+
+        def __call__(self, x):
+            return self.layer(x) * self.scale
+
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.runner = nn.Identity(), None
+
+        def predict(self, scale, pause):
+            self.runner = Runner(self.layer, scale)
+            pause()
+            return self.runner(TWO)
+
+    model, others = Wrapper(), []
+
+    def let_another_try():
+        others.append(spawn(model.predict, 3, lambda: None))
+        wait_until(lambda: models.queue or others[0].done())
+
+    assert (model.predict(5, let_another_try), others[0].result(LIMIT)) == (10, 6)
+
+
 class Features(nn.Module):
     """It finds the table before it stores in it, and then replaces the table, as timm's feature hooks do."""
 

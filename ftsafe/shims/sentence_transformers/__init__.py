@@ -8,4 +8,9 @@ SHIMS: tuple[Shim, ...] = (
         ("sentence_transformers",),
         "A swap of the weights lands between two batches of one encode() or predict(), even inside ftsafe.exclusive.",
     ),
+    Shim(
+        "sentence_transformers.truncation",
+        ("sentence_transformers",),
+        "truncate_embeddings() cuts other requests' embeddings too, and blocks that cross leave it on for good.",
+    ),
 )
