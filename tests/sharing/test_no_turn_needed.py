@@ -234,7 +234,7 @@ def test_a_call_may_queue_a_write_ahead_of_the_work_that_it_waits_for():
 
 def test_a_write_keeps_out_only_the_calls_that_can_reach_it(parked, queued):
     parent = model_with("self.last = x")
-    stage, neighbour, holder = ftsafe.share(parent.head), model_with("pass"), model_with("pass")
+    stage, neighbour, holder = ftsafe.share(parent.head), model_with("pass"), model_with("self.parent.last")
     neighbour.head, holder.parent = parent.head, parent
     with parked(parent.layer, lambda: parent(ONES)):
         assert elsewhere(stage, ONES).shape == (2,) and elsewhere(neighbour, ONES) is ONES
