@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from ftsafe._libraries import home_of_class
+from ftsafe._models import facts
 from ftsafe._models.interceptors import SLOT, Interceptor, PlainInterceptor, Slot
 from ftsafe._models.methods import Run, begin_running_methods, may_be_a_method, watch_methods
 from ftsafe._models.sole_use import claim_for
@@ -51,6 +52,8 @@ class _Interceptor(Slot):
         # This is all that a layer pays inside a call.
         stack = _get_blocks()
         if stack and id(module) in (top := stack[0]).inside and top.thread == get_ident():
+            return compiled
+        if type(module).__qualname__ in facts.only_functions:
             return compiled
         if len(stack) > 1 and not stack[0].is_open:  # an inner call has ended, and must not hide the one around it
             blocks.set(stack := current())

@@ -67,6 +67,9 @@ settings: dict[str, Callable[[str, list[Any]], AbstractContextManager[object]]] 
 made_for_each_call: set[str] = set()
 """Modules and classes, by full name, whose code changes only its own objects. It is watched once a model keeps one."""
 
+only_functions: set[str] = set()
+"""The qualified names of modules' classes that only wrap a function, and belong to no model. They need no claim."""
+
 # These name classes, which count with their subclasses.
 pipelines: set[str] = set()
 pipeline_helpers: set[str] = set()

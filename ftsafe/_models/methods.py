@@ -240,7 +240,7 @@ def _first_start(code: CodeType) -> _Function | None:
         return None
     if (module := _module_of(frame)) is None or (name := _name_in(module, code)) is None:
         return None
-    if facts.is_a_change(name) and hasattr(Module, name):
+    if (facts.is_a_change(name) and hasattr(Module, name)) or type(module).__qualname__ in facts.only_functions:
         return None
     function = _functions.setdefault(id(code), _Function(code, name))
     if _is_covered(module) and (is_from_a_library(home) or not reach(type(module), name).stores):

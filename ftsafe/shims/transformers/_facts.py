@@ -117,6 +117,7 @@ facts.made_for_each_call.update(f"transformers.tokenization_{name}" for name in 
 facts.pipelines.add("Pipeline")
 facts.configs.update(("PretrainedConfig", "PreTrainedConfig"))
 facts.tokenizers.add("PreTrainedTokenizerBase")
+facts.only_functions.add("_create_func_module.<locals>.Func")  # from `kernels`, as for the rotary embedding
 facts.not_parts.update(("PreTrainedTokenizerBase", "ProcessorMixin", "ContinuousBatchingManager"))
 called_by_name["generate"] = "_sample", "_beam_search", "_assisted_decoding"
 facts.changes["transformers"] = (
