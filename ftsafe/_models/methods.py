@@ -67,7 +67,7 @@ def _is_a_layer(module: Any, path: Path) -> bool:
     for name in path:
         if name in ("forward", "generate", "__call__"):
             break
-        if (module := own_attributes(module).get(names.CHILDREN, {}).get(name)) is None:
+        if (module := dict(list(own_attributes(module).get(names.CHILDREN, {}).items())).get(name)) is None:
             return False
     return True
 

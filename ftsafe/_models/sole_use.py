@@ -204,7 +204,8 @@ def _claim_tree(root: Module, thread: int) -> Set[int]:
     for module in pending:
         state = module.__dict__.copy()
         lists = (each[:_MOST_LISTED] for each in state.values() if type(each) in (list, tuple))  # as in `Compose`
-        for child in (*state.get(names.CHILDREN, {}).copy().values(), *(item for each in lists for item in each)):
+        children = dict(list(state.get(names.CHILDREN, {}).items()))  # a scripted module's table is no dict
+        for child in (*children.values(), *(item for each in lists for item in each)):
             if not issubclass(type(child), Module) or id(child) in inside:
                 continue
             use = _uses.get(id(child)) or _first_use(child, thread)
