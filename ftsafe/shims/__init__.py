@@ -28,6 +28,7 @@ _LIBRARIES = (
     "whisper",
     "dill",
     "lightning",
+    "gptqmodel",
 )
 SHIMS: tuple[Shim, ...] = tuple(shim for name in _LIBRARIES for shim in import_module(f"{__name__}.{name}").SHIMS)
 

@@ -8,4 +8,9 @@ SHIMS: tuple[Shim, ...] = (
         ("whisper.model",),
         "A decode's hooks also put other requests' keys and values into its cache, and give them its own.",
     ),
+    Shim(
+        "whisper.attention_switch",
+        ("whisper.model",),
+        "Word timestamps turn fused attention off for all requests, and one that ends turns it on under the others.",
+    ),
 )

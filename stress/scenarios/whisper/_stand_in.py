@@ -1,8 +1,21 @@
 """Plays openai-whisper's model, which needs numba. It has the shim's names."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+
+
+class MultiHeadAttention:
+    use_sdpa = True
+
+
+@contextmanager
+def disable_sdpa() -> Iterator[None]:
+    before, MultiHeadAttention.use_sdpa = MultiHeadAttention.use_sdpa, False
+    yield
+    MultiHeadAttention.use_sdpa = before
 
 
 class Whisper(nn.Module):
