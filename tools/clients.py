@@ -17,8 +17,6 @@ from stack import CHECKOUT, HOME, digest, find_uv, set_up, step
 JOBS = CHECKOUT / "tools" / "client_jobs"
 STACKS = {"whisper": "gil", "ultralytics": "py315", "gradio": "py315", "langchain": "py315"}
 """For the packages that cannot be installed beside the default stack."""
-ACCEPTED = {"gptqmodel": "gptq_processor.py:preprocess"}
-"""A real race that harms no result: a worker reads that field only for the name of the method."""
 QUICK = ("timm", "datasets")
 LIMIT = 600
 
@@ -38,8 +36,7 @@ def run(name, side, python, packages):
     """Return what the job wrote, with the detector's findings, or exit with its output."""
     with tempfile.TemporaryDirectory() as scratch:
         result, races = Path(scratch, "result.json"), Path(scratch, "races.json")
-        accept = ["--accept", ACCEPTED[name]] if name in ACCEPTED else []
-        launcher = ["-m", "ftsafe", "run", "--detect", "--json", races, *accept] * (side == "detector")
+        launcher = ["-m", "ftsafe", "run", "--detect", "--json", races] * (side == "detector")
         path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(packages)]))
         environment = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
         environment.pop("PYTHON_GIL", None)
@@ -63,7 +60,7 @@ def check(name, python, packages):
     ]
     print(
         f"{name}: {len(wrong[0])} of {len(stock['serial'])} wrong on stock threads, {len(wrong[1])} with the one line; "
-        f"{len(watched['races'])} races and {len(watched['accepted'])} accepted; serial {stock['serial_seconds']:.2f} s, "
+        f"{len(watched['races'])} races; serial {stock['serial_seconds']:.2f} s, "
         f"stock {stock['seconds']:.2f} s, one line {shimmed['seconds'] / stock['seconds']:.2f}x of that"
     )
     notes = [f"wrong: {each}" for each in wrong[1][:1]] + [f"takes turns: {each}" for each in shimmed["turns"]]

@@ -53,6 +53,7 @@ class Method:
         loops = {loop for code in found.codes for loop in loops_in(code)}
         # It makes a runner for the layers when first asked, and that store has to be inside the call too.
         has_a_runner = not {store.path for store in found.stores}.isdisjoint(path for path, _ in found.calls)
+        has_a_runner &= any(len(path) == 1 and _is_a_layer(module, path) for path in found.loads)
         self.name, self.runs_a_layer = name, bool(layers) or has_a_runner or name in ("forward", "__call__")
         self.stores = bool(found.stores)
         self.is_open_ended, self.is_known_to_end = "while" in loops, not loops

@@ -77,6 +77,9 @@ class Predictor:
     def set_image(self, image):
         self.features = self.encoder(image)
 
+    def touch(self):
+        self.last_used = object()
+
     def predict(self):
         if self.table is None:
             self.table = torch.ones(1)
@@ -129,6 +132,18 @@ def test_state_in_a_container_races_without_the_shims_only(how, vendor, races):
     assert races and files_in(races[0]) == [vendor.__file__, __file__]
 
 
+def test_one_hook_function_on_each_requests_own_layer_does_not_race(races):
+    def hook(*_):
+        pass
+
+    def request():
+        with (layer := nn.Identity()).register_forward_hook(hook):
+            layer(X)
+
+    unordered(request, request)
+    assert races == []
+
+
 def test_logs_tables_by_request_and_equal_lists_do_not_race(vendor, races):
     net = vendor.Net()
     unordered(*[lambda: net(torch.rand(1), vendor.Net.correctly)] * 3)
@@ -150,7 +165,9 @@ def test_a_plain_object_that_holds_a_module_races_unless_it_is_locked_or_the_req
             return predictor.predict()
 
     locked, unchanged, shared, lock = *(vendor.Predictor() for _ in range(3)), threading.Lock()
-    unordered(*[lambda: (segment(locked, lock), segment(vendor.Predictor()), unchanged.predict())] * 3)
+    unordered(
+        *[lambda: (segment(locked, lock), segment(vendor.Predictor()), unchanged.predict(), unchanged.touch())] * 3
+    )
     assert races == []
     unordered(*[lambda: segment(shared)] * 2)
     assert [race["state"] for race in races] == ["Predictor.features"]

@@ -117,16 +117,21 @@ def test_a_method_that_makes_its_runner_is_a_call_from_its_first_start():
     class Wrapper(nn.Module):
         def __init__(self):
             super().__init__()
-            self.layer, self.runner = nn.Identity(), None
+            self.layer, self.runner, self.on_cancel = nn.Identity(), None, None
 
         def predict(self, scale, pause):
             self.runner = Runner(self.layer, scale)
             pause()
             return self.runner(TWO)
 
+        def cancel(self):
+            self.on_cancel and self.on_cancel()
+            self.on_cancel = None
+
     model, others = Wrapper(), []
 
     def let_another_try():
+        elsewhere(model.cancel)  # it stores a callback and calls it too, but must not wait
         others.append(spawn(model.predict, 3, lambda: None))
         wait_until(lambda: models.queue or others[0].done())
 

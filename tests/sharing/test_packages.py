@@ -40,6 +40,14 @@ def test_a_truncate_block_nests_reaches_its_workers_and_copies_and_ends(side, tm
     model.truncate_dim = 4
     assert unordered(width) == [4]
 
+    class WithAProperty(type(model)):
+        truncate_dim = property(lambda self: self.kept, lambda self, value: setattr(self, "kept", value))
+
+    other = WithAProperty(str(tmp_path), device="cpu")
+    with other.truncate_embeddings(2):
+        assert width(other) == 2
+    assert width(other) == 32
+
 
 def test_dill_finds_the_same_globals_and_its_capture_still_captures(side, capsys):
     dill = pytest.importorskip("dill")

@@ -9,7 +9,6 @@ from collections import deque
 from functools import partial
 from types import FrameType
 
-from ftsafe._code.expressions import Form
 from ftsafe._code.resolver import UNKNOWN, item_of, targets, value_of
 from ftsafe._torch import watched
 from ftsafe.diagnose.detector import history
@@ -44,9 +43,7 @@ def _changing(site: Site, write_tensor: Handler, frame: FrameType) -> object:
             value_of(site.value, frame),
             dict.get(container, raw, UNKNOWN) if is_found else item_of(container, raw),
         )
-        if site.name.form is Form.CONSTANT and old is not UNKNOWN:  # it is as good as an attribute
-            changed(frame, owner, name, new, old)
-        elif len(history.state.records[owner].versions) < _MOST_ITEMS:
+        if len(history.state.records[owner].versions) < _MOST_ITEMS:
             changed(frame, owner, name, new, old, item=f"{name}[{hash(key)}]")
         else:
             history.note("unwatched", f"all items of {type(owner).__name__}.{name}")

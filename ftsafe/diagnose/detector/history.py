@@ -159,6 +159,10 @@ def has_changed(owner: object, name: str) -> bool:
     return name in state.records[owner].versions
 
 
+def has_stored(owner: object, name: str) -> bool:
+    return clocks.current().slot in state.records[owner].stored.get(name, ())
+
+
 def is_new_read(owner: object, how: str) -> bool:
     """Say whether this read could show anything that the actor's last one of its kind did not."""
     seen, stamp = clocks.current().seen, state.stamp

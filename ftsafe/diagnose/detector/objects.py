@@ -172,11 +172,10 @@ def reader_at(site: Site, code: CodeType) -> Callable[[FrameType], bool] | None:
 
 def _reading(site: Site, frame: FrameType) -> bool:
     owner, name = value_of(site.owner, frame), site.name.text
-    if (
-        (kind := kind_of(owner))
-        and history.is_new_read(owner, f".{name}")
-        and (kind == "holder" or is_in_a_call(frame))
-    ):
+    if not (kind := kind_of(owner)) or not history.is_new_read(owner, f".{name}"):
+        return True
+    # A holder's flag, heartbeat or new model is meant for the others. What a request stores and reads back is not.
+    if history.has_stored(owner, name) if kind == "holder" else is_in_a_call(frame):
         layers = attribute_of(owner, name)
         history.read(frame, [(owner, name), *[(layers, ANY)] * _is_container(layers)])
     return True

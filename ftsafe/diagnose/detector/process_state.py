@@ -12,7 +12,7 @@ from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from ftsafe._code.expressions import Form
-from ftsafe._code.resolver import UNKNOWN, attribute_of, own_attributes, value_of
+from ftsafe._code.resolver import UNKNOWN, attribute_of, class_attribute, own_attributes, value_of
 from ftsafe._libraries import LIBRARIES
 from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._torch import watched
@@ -134,7 +134,8 @@ def _swapping(site: Site, is_programs: bool, frame: FrameType) -> bool:
     elif issubclass(type(owner), type):
         home, label = str(owner.__module__), owner.__qualname__
     elif is_programs and frame.f_code.co_name != "__init__" and is_watched(owner) and kind_of(owner) == "holder":
-        changed(frame, owner, name, new, attribute_of(owner, name))
+        if not hasattr(type(class_attribute(type(owner), name)), "__set__"):  # a setter's own stores are watched
+            changed(frame, owner, name, new, attribute_of(owner, name), meets_writes=False)
         return True
     else:
         return False

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+from ftsafe._code.resolver import class_attribute
 from ftsafe._overrides.overrides import Overrides
 from ftsafe._patching.patch import Function, Patch, expect
 from ftsafe._settings.attributes import OwnValue
@@ -22,7 +23,8 @@ def apply(module: ModuleType, patch: Patch) -> None:
 def _with_own_width(stock: Function) -> Function:
     @contextmanager
     def truncate(model: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
-        OwnValue.put_on(type(model), _WIDTH)
+        if not hasattr(type(class_attribute(type(model), _WIDTH)), "__set__"):  # a subclass may keep it elsewhere
+            OwnValue.put_on(type(model), _WIDTH)
         with Overrides({(id(model), _WIDTH): getattr(model, _WIDTH)}), stock(model, *args, **kwargs):
             yield
 

@@ -17,6 +17,13 @@ def scenario(trial: Trial) -> None:
     def asking() -> Any:
         return _replace_dunder_methods(DataLoader, "dataset")
 
-    with trial.beside(asking, is_noted), asking():
-        is_noted()
+    with trial.beside(asking, is_noted):
+
+        class Newer(DataLoader[int]):
+            def __init__(self, rows: Any) -> None:
+                super().__init__(rows, batch_size=1)
+
+        with asking():
+            noted = getattr(Newer([0]), "__pl_saved_arg_names", ())
+            trial.expect_equal(noted, ("rows",), "a class that is newer than the first block was not wrapped")
     trial.expect(DataLoader.__init__ is before, "DataLoader.__init__ stays wrapped")
