@@ -205,6 +205,19 @@ def overlapping(first, second):
     [each.start() for each in threads], [each.join() for each in threads]
 
 
+def test_asking_for_the_dtype_races_while_it_is_another_requests(shims, races):
+    def request(pause=lambda: None):
+        old = torch.get_default_dtype()
+        torch.set_default_dtype(torch.bfloat16)
+        pause()
+        torch.set_default_dtype(old)
+
+    unordered(request, request)
+    assert races == []
+    overlapping(request, request)
+    assert {race["state"] for race in races} == {"torch's default dtype"}
+
+
 def test_a_hook_races_if_it_is_one_requests_and_reaches_another(shims, vendor, races):
     layer, seen = nn.Identity(), threading.local()
 

@@ -15,6 +15,7 @@ from ftsafe._code.expressions import Form
 from ftsafe._code.resolver import UNKNOWN, attribute_of, class_attribute, own_attributes, value_of
 from ftsafe._libraries import LIBRARIES
 from ftsafe._process.interrupts import pass_on_interruption
+from ftsafe._settings import flows
 from ftsafe._torch import watched
 from ftsafe.diagnose.detector import clocks, history, remedies
 from ftsafe.diagnose.detector.events import Handler, Plan, add_start, at_start, planner
@@ -88,6 +89,17 @@ def _plan_setters(frame: FrameType, origin: Origin, plan: Plan) -> None:
         plan.calls.append(_calling_a_setter)
     if origin in PROGRAM and not _FACTORIES.isdisjoint(frame.f_code.co_names):
         plan.calls.append(partial(_making_a_tensor, calls_that_may_name("dtype", frame.f_code)))
+    if origin in PROGRAM and "get_default_dtype" in frame.f_code.co_names:
+        plan.calls.append(_asking_for_the_dtype)
+
+
+def _asking_for_the_dtype(frame: FrameType, function: Any, first: object) -> bool:
+    """The shims put a saved value back rightly. So this counts only if the answer is another request's."""
+    if type(function) not in (BuiltinFunctionType, FunctionType) or function.__name__ != "get_default_dtype":
+        return False
+    if any("the default dtype" in flow.at_the_end for flow in flows.setters.copy()):
+        history.read(frame, [(SETTINGS, watched.DEFAULT_DTYPE)])
+    return True
 
 
 def _making_a_tensor(with_dtype: set[int], frame: FrameType, function: Any, first: object) -> bool:
