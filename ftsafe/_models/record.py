@@ -192,8 +192,9 @@ class Record:
         if children := state.get(names.CHILDREN):
             held += list(children.items())
         for name in _HOOKS:
-            if state.get(name):
-                for hook in list(state[name].values()):  # what they hold is their owner's
+            if isinstance(hooks := state.get(name), dict):
+                # What they hold is their owner's. An OrderedDict's own iterator raises if another thread adds one.
+                for hook in list(dict.values(hooks)):
                     self._add_function(hook)
         return held
 

@@ -157,8 +157,10 @@ def test_a_save_reads_weights_after_the_callers_stream_has_written_them(
     judge, device, is_mended, tmp_path, monkeypatch
 ):
     def on_the_default_stream(writer, name, tensor, alias_of, add=shards.ShardWriter.add):
-        with torch.cuda.stream(torch.cuda.default_stream(device)):
-            add(writer, name, tensor.clone(), alias_of)
+        with judge.watching():
+            tensor.data.mul_(1)  # the last of the caller's work, which is still queued
+            with torch.cuda.stream(torch.cuda.default_stream(device)):
+                add(writer, name, tensor.clone(), alias_of)
 
     if not is_mended:  # as if a thread of the save's own read them
         monkeypatch.setattr(shards.ShardWriter, "add", on_the_default_stream)

@@ -6,6 +6,7 @@ is changed only by its own thread, and others see copies. Assumed atomic: one st
 
 from _thread import _local
 from collections import deque
+from collections.abc import Callable
 from contextvars import ContextVar
 from itertools import count
 from typing import NamedTuple
@@ -17,6 +18,8 @@ Clock = dict[int, int]
 
 RETIRED_SLOTS = 64
 """How many ended actors are told apart. Older ones' slots are used again, which keeps clocks short for ever."""
+MOST_COUNTED = 1000
+"""How many requests a summary counts."""
 
 _slots = count()
 _retired: deque[tuple[int, Clock]] = deque()
@@ -52,8 +55,8 @@ class Actor:
         self.is_job = is_job
         """Any of a pool's workers could have run it."""
         self.is_retired = self.is_counted = False
-        self.replaced: dict[tuple[int, str], int] = {}
-        """For each global that it has stored, the id of what it found there."""
+        self.replaced: dict[tuple[int, str], Callable[[], object]] = {}
+        """For each global that it has stored, what it found there."""
         self.seen: dict[int, dict[str, object]] = {}
         """The reads that it has recorded since its last release, by the id of what was read."""
 

@@ -26,9 +26,8 @@ from ftsafe._sync import request
 from ftsafe._sync.lock import Claim
 from ftsafe._torch import watched
 from ftsafe.diagnose.detector import clocks
-from ftsafe.diagnose.detector.clocks import Actor, Channel, Place
+from ftsafe.diagnose.detector.clocks import MOST_COUNTED, Actor, Channel, Place
 from ftsafe.diagnose.detector.origins import is_importing, origin_of, outward, place_of, places
-from ftsafe.diagnose.detector.report import MOST_COUNTED
 
 ANY = ""
 """In place of an attribute's name: a call, which reads whatever `Change.reaches_calls`."""

@@ -10,6 +10,7 @@ import sys
 from functools import partial
 from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any
+from weakref import ref
 
 from ftsafe._code.expressions import Form
 from ftsafe._code.resolver import UNKNOWN, attribute_of, class_attribute, own_attributes, value_of
@@ -154,7 +155,7 @@ def _swapping(site: Site, is_programs: bool, frame: FrameType) -> bool:
     old = attribute_of(owner, name)
     if home.partition(".")[0] not in LIBRARIES:
         if site.value.form is Form.CONSTANT or not is_programs:
-            clocks.current().replaced.setdefault((id(owner), name), id(old))
+            _puts_back(owner, name, UNKNOWN, old)
             return is_programs
         if not _puts_back(owner, name, new, old):
             return True
@@ -170,11 +171,11 @@ def _swapping(site: Site, is_programs: bool, frame: FrameType) -> bool:
 
 def _puts_back(owner: object, name: str, new: object, old: object) -> bool:
     replaced, key = clocks.current().replaced, (id(owner), name)
-    if new is UNKNOWN or replaced.get(key) != id(new):
-        replaced.setdefault(key, id(old))
+    if new is UNKNOWN or key not in replaced or replaced[key]() is not new:
+        replaced.setdefault(key, ref(old) if type(old).__weakrefoffset__ else lambda: old)
         return False
     del replaced[key]
-    return new is not old
+    return new is not old and new is not None  # a weak reference gives that too, and a cache is emptied with it
 
 
 @at_start("contextlib", "_RedirectStream.__exit__")

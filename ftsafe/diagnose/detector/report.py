@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe.diagnose.accepting import is_accepted_in_source
+from ftsafe.diagnose.detector.clocks import MOST_COUNTED, Place
 
 if TYPE_CHECKING:
-    from ftsafe.diagnose.detector.clocks import Place
     from ftsafe.diagnose.detector.history import Access, Conflict
 
 FORMAT = 1
-MOST_COUNTED = 1000
 Race = dict[str, Any]
 
 _CHANGES = {"seed": "seeds", "global": "replaces", "weights": "changes"}
@@ -47,7 +46,7 @@ def _access(access: "Access", is_write: bool) -> dict[str, Any]:
     return {"access": "write" if is_write else "read", "thread": access.thread, "stack": _with_source(access.stack)}
 
 
-def _with_source(stack: "Iterable[Place]") -> list[dict[str, Any]]:
+def _with_source(stack: Iterable[Place]) -> list[dict[str, Any]]:
     return [{**place._asdict(), "source": linecache.getline(place.file, place.line).strip()} for place in stack]
 
 
