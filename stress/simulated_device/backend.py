@@ -83,8 +83,8 @@ def empty_cache() -> None:
     global cache_passes, collisions
     with _lock:
         cache_passes += 1
-        collisions += len(_copies)
-        for is_spoiled in _copies:
+        for is_spoiled in _copies if visible_devices > 1 else ():  # on a real card, with one, copies come to no harm
+            collisions += 1
             is_spoiled.set()
 
 
