@@ -164,7 +164,7 @@ def test_statistics_lose_no_update():
 @pytest.mark.filterwarnings("ignore:.*had both begun")
 def test_a_call_that_stored_an_equal_value_still_has_it_after_another_went_first():
     model = model_with(
-        "scale, before, after = x;before();self.scale = scale;after();self.last = object();x = self.scale"
+        "scale, before, after = x;before();self.scale = scale;after();self.last = object();self.last;x = self.scale"
     )
     for equal_comes_last in (True, False):
         model(None), model(None)
