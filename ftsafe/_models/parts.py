@@ -66,7 +66,7 @@ class Parts(Record, Access):
 
     def catch_up(self) -> bool:
         """Walk the modules that have changed. False if it is better to start afresh."""
-        count, keys = len(self.modules), list(self.changed)
+        count, keys = len(self.modules), list(self.changed.copy())
         if not all(key in self.modules for key in keys):
             return False
         self.changed["busy"] = True  # or another thread would take the record for whole

@@ -43,7 +43,10 @@ _LAST_ITEMS = 8
 
 
 class _Changes(dict[Any, Any]):
-    """The ids of the modules to walk again. With any other key, the whole record is out of date."""
+    """The ids of the modules to walk again. With any other key, the whole record is out of date.
+
+    Other threads add to it. Iterate over a copy: `list` is atomic only for a dict that is no subclass.
+    """
 
 
 _changes_by_module: dict[int, tuple[ref[_Changes], ...]] = {}
