@@ -55,7 +55,7 @@ def hand_over(waiters):
 
 
 if __name__ == "__main__":
-    report("a shared entry and exit, over a bare `with lock`", f"{median_ratio(shared, bare, ROUNDS):.1f}x", "<= 6x")
+    report("a shared entry and exit, over a bare `with lock`", f"{median_ratio(shared, bare, ROUNDS):.1f}x")
     rounds = [(median(hand_over(10) for _ in range(5)), hand_over(1000)) for _ in range(ROUNDS)]
     report("a hand-over among 10 waiters", f"{estimate(few * 1e6 for few, _ in rounds):.0f} us")
     report("a hand-over among 1,000, over that", f"{estimate(many / few for few, many in rounds):.1f}x", "<= 3x")

@@ -231,7 +231,7 @@ def _result(result: Function) -> Function:
 
 
 def _works_of(tasks: Iterable[Any]) -> list[Any]:
-    return [vars(task)[WORK] for task in tasks if WORK in getattr(task, "__dict__", ())]
+    return [work for task in tasks if type(work := getattr(task, WORK, None)) is Work]
 
 
 def _wait(wait: Function) -> Function:

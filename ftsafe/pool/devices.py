@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Collection, Mapping
+from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,7 +11,7 @@ import torch
 
 from ftsafe._sizes import parse_count, parse_size
 from ftsafe._torch.cuda import plug_in_type
-from ftsafe.pool.task import Alarm, Task
+from ftsafe.pool.task import Task
 
 PoolTask = Task["Lane", "Device"]
 Value = TypeVar("Value")
@@ -55,8 +56,14 @@ class WorkerRecord:
         """Lasts longer than `task`: through the future's callbacks and the janitor's pass."""
         self.is_listed = False
         self.done = self.failed = 0
-        self._alarm = Alarm()
+        self._alarm = SimpleQueue[None]()  # not a lock: free-threaded builds spin on those
         self._ending: PoolTask | None = None
+
+    def sleep(self, seconds: float | None) -> None:
+        try:
+            self._alarm.get(True, seconds)
+        except Empty:
+            return
 
     def wake(self) -> None:
         if self._alarm.empty():

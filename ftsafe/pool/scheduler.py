@@ -14,7 +14,6 @@ from _thread import RLock
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor
-from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, PENDING, RUNNING
 from functools import wraps
 from threading import Condition
 from typing import Any, TypeVar, cast
@@ -22,7 +21,7 @@ from typing import Any, TypeVar, cast
 from ftsafe._process.fork import ForkAware
 from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe.pool.devices import Device, DeviceStats, Lane, PoolTask, WorkerRecord
-from ftsafe.pool.task import NAP, refuse_own_worker, this_thread
+from ftsafe.pool.task import NAP, TAKEN, WAITING, WITHDRAWN, refuse_own_worker, this_thread
 
 logger = logging.getLogger("ftsafe.pool")
 
@@ -82,7 +81,7 @@ class Scheduler(ForkAware):
             oldest = None
             for lane in device.lanes:
                 tasks = lane.tasks
-                while tasks and tasks[0]._state is not PENDING:
+                while tasks and tasks[0].stage is not WAITING:
                     tasks.popleft()
                 if tasks and (oldest is None or tasks[0].number < oldest[0].number):
                     oldest = tasks
@@ -95,7 +94,7 @@ class Scheduler(ForkAware):
                     self._changed.notify_all()
                 return None
             task = worker.task = oldest.popleft()
-            task._state = RUNNING
+            task.stage = TAKEN
             worker.is_busy = True
             if worker.is_listed:
                 worker.is_listed = False
@@ -117,9 +116,9 @@ class Scheduler(ForkAware):
     @_locked
     def withdraw(self, task: PoolTask) -> bool:
         """Take back a task that has not started. It stays in its queue, to be skipped."""
-        if task._state is not PENDING:
+        if task.stage is not WAITING:
             return False
-        task._state = CANCELLED
+        task.stage = WITHDRAWN
         self._count_unstarted(task).cancelled += 1
         self.refund(task)
         self._changed.notify_all()
@@ -148,7 +147,7 @@ class Scheduler(ForkAware):
 
     def close(self, *, cancel: bool = False) -> None:
         for task in self._close(cancel):
-            task.end(CANCELLED_AND_NOTIFIED)
+            task.end_unstarted()
 
     def break_down(self, device: Device, cause: BaseException) -> bool:
         """Fail all that waits, after an error from which a device does not recover. True for the first such error."""
@@ -159,7 +158,7 @@ class Scheduler(ForkAware):
             self.close()
             unstarted = list(self._unstarted(self._lanes.values()))
             for task in unstarted:
-                task._state = RUNNING  # so that nobody else takes or cancels it
+                task.stage = TAKEN  # so that nobody else takes or cancels it
             for task in unstarted:
                 self._count_unstarted(task).failed_unstarted += 1
                 self.refund(task)
@@ -190,7 +189,7 @@ class Scheduler(ForkAware):
     @_locked
     def _accept(self, task: PoolTask) -> WorkerRecord | None:
         if self.is_closed:
-            task._state = CANCELLED  # so that it is not counted
+            task.stage = WITHDRAWN  # so that it is not counted
             raise self.broken() if self.fault else RuntimeError("cannot submit to a DevicePool after shutdown")
         task.number = self._last_number = self._last_number + 1
         if (only := task.lane.only) is not None:
@@ -201,7 +200,7 @@ class Scheduler(ForkAware):
         self._uncharged.append(task)
         self._charge_what_fits()
         # A worker goes on at once: the room that it would wait for may be its own task's.
-        while task.charged_to is None and task._state is PENDING and this_thread.scheduler is not self:
+        while task.charged_to is None and task.stage is WAITING and this_thread.scheduler is not self:
             self._changed.wait(NAP)
         return None
 
@@ -238,7 +237,7 @@ class Scheduler(ForkAware):
         position = 0
         while position < len(self._uncharged) and len(spoken_for) < len(self.devices):
             task = self._uncharged[position]
-            if task._state is PENDING and task.charged_to is None:
+            if task.stage is WAITING and task.charged_to is None:
                 roomy = [
                     each for each in task.lane.devices if each not in spoken_for and each.has_room_for(task.nbytes)
                 ]
@@ -260,7 +259,7 @@ class Scheduler(ForkAware):
 
     def _unstarted(self, lanes: Iterable[Lane]) -> Iterator[PoolTask]:
         for tasks in (*(lane.tasks for lane in lanes), self._uncharged):
-            yield from (task for task in tasks if task._state is PENDING)
+            yield from (task for task in tasks if task.stage is WAITING)
 
     def _count_unstarted(self, task: PoolTask) -> Device:
         device = task.lane.devices[0]

@@ -1,22 +1,18 @@
 """A task, which is also its own Future.
 
-`concurrent.futures.wait` and `as_completed` read a future's `_condition`, `_state` and `_waiters`, so those stay.
-But `_condition` is a bare lock: making and using a `threading.Condition` is most of what a stock task costs.
-A task leaves PENDING under the scheduler's mutex, and reaches its final state under its own lock.
+Its `stage` is the scheduler's, and changes under its mutex. Whoever moves it out of WAITING completes the future.
 """
 
 import sysconfig
 import time
-from _thread import RLock
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
-from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED, PENDING
 from contextlib import nullcontext
-from queue import Empty, SimpleQueue
 from threading import local
 from typing import Any, Generic, Protocol, TypeVar
 
-from ftsafe._overrides.propagation import WORK, Work
+from ftsafe._overrides.propagation import Work, jobs
+from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._sync import request
 from ftsafe._sync.waits import waiting_for
 from ftsafe.pool.modes import Modes
@@ -33,19 +29,7 @@ On a free-threaded build, an object whose last reference is dropped by another t
 made it, and only when that thread next runs. Asleep, a worker would keep its results and a submitter its arguments.
 """
 IDLE_NAP = NAP if sysconfig.get_config_var("Py_GIL_DISABLED") else None
-_ENDED = (FINISHED, CANCELLED, CANCELLED_AND_NOTIFIED)
-
-
-class Alarm(SimpleQueue[None]):
-    """What one thread sleeps on. Not a lock: free-threaded builds spin on those, which doubles a round trip."""
-
-    __slots__ = ()
-
-    def sleep(self, seconds: float | None) -> None:
-        try:
-            self.get(True, seconds)
-        except Empty:
-            return
+WAITING, TAKEN, WITHDRAWN = "waiting", "taken", "withdrawn"
 
 
 class Owner(Protocol):
@@ -72,7 +56,7 @@ def refuse_own_worker(scheduler: Owner | None, what: str) -> None:
 
 
 class _Waiters(list[Any]):
-    """`concurrent.futures.wait` and `as_completed` announce themselves here before they block."""
+    """`concurrent.futures.wait` and `as_completed` announce themselves here before they block, and nowhere else."""
 
     __slots__ = ("scheduler",)
     scheduler: Owner | None
@@ -85,48 +69,47 @@ class _Waiters(list[Any]):
 class Task(Future[Any], Generic[Queue, Budget]):
     """`lane` and `charged_to` are the scheduler's notes, and mean nothing here."""
 
-    _condition: Any
     _waiters: _Waiters
     origins: Sequence[Origin] = ()
     result_device: Any = None
     """Set if a worker's stream may have allocated some of the result's tensors."""
 
     def __init__(self, scheduler: Owner, lane: Queue, nbytes: int, call: Call) -> None:
-        self._condition = RLock()
-        self._state = PENDING
-        self._result = self._exception = None
+        super().__init__()
         self._waiters = waiters = _Waiters()
-        self._done_callbacks: list[Callable[[Future[Any]], object]] = []
-        self._alarms: list[Alarm] = []
         self.scheduler = waiters.scheduler = scheduler
-        self.lane = lane
-        self.nbytes = nbytes
+        self.lane, self.nbytes, self.stage, self.number = lane, nbytes, WAITING, 0
         self.call: Call | None = call
         self.charged_to: Budget | None = None
-        self.number = 0
+        self._outcome: tuple[Any, BaseException | None] | None = None
         self.work = Work()
-        setattr(self, WORK, self.work)  # where `wait` and `as_completed` find it for the wait-for graph
+
+    @property
+    def _ftsafe_work(self) -> Work:
+        """Where `wait` and `as_completed` find it. In `vars`, each of `_sleep`'s naps would count as a wait."""
+        return self.work
 
     def result(self, timeout: float | None = None) -> Any:
-        if self._state is not FINISHED:
-            self._sleep(timeout)
-        if self._state is FINISHED and self._exception is None:
-            if self.result_device is not None:
-                hand_over(tensors_in(self._result, modules=True), self.result_device)
-            return self._result
         try:
-            return super().result()
+            if self._outcome is None or not self.done():
+                self._sleep(timeout)
+            jobs.after_a_wait()
+            if self._outcome is None or self._outcome[1] is not None:
+                return super().result()
+            if self.result_device is not None:
+                hand_over(tensors_in(self._outcome[0], modules=True), self.result_device)
+            return self._outcome[0]
         finally:
-            del self  # the exception's traceback holds this frame
+            del self  # an exception's traceback holds this frame
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self._sleep(timeout)
         return super().exception()
 
     def cancel(self) -> bool:
-        if self._state is PENDING and self.scheduler.withdraw(self):
-            self.end(CANCELLED_AND_NOTIFIED)
-        return self.cancelled()
+        if self.scheduler.withdraw(self):
+            self.end_unstarted()
+        return self.stage is WITHDRAWN and super().cancel()
 
     def set_result(self, result: object) -> None:
         raise InvalidStateError("only its pool completes a DevicePool future")
@@ -134,47 +117,40 @@ class Task(Future[Any], Generic[Queue, Budget]):
     def set_exception(self, exception: BaseException | None) -> None:
         self.set_result(None)
 
-    def end(self, state: str = FINISHED, result: Any = None, error: BaseException | None = None) -> None:
-        self.call, self.origins, self.work.thread = None, (), None
-        with self._condition:
-            self._result = result
-            self._exception = error
-            self._state = state
-            waiters = self._waiters
-            waiters.scheduler = None
-            for waiter in waiters:
-                if state is not FINISHED:
-                    waiter.add_cancelled(self)
-                elif error is None:
-                    waiter.add_result(self)
-                else:
-                    waiter.add_exception(self)
-        for alarm in self._alarms.copy():
-            alarm.put(None)
-        if self._done_callbacks:
-            self._invoke_callbacks()  # type: ignore[attr-defined]
+    def end(self, result: Any = None, error: BaseException | None = None) -> None:
+        self._let_go()
+        self._outcome = result, error
+        super().set_result(result) if error is None else super().set_exception(error)
+
+    def end_unstarted(self) -> None:
+        """Cancel a task that has been withdrawn, and wake its waiters now. No worker will come to it."""
+        self._let_go()
+        try:
+            super().cancel()
+        finally:
+            self.set_running_or_notify_cancel()
 
     def orphan(self, error: BaseException) -> None:
-        """Fail in a forked child. Callbacks and waiters belong to the parent."""
-        self._condition = RLock()
-        if self._state not in _ENDED:
-            self._exception, self._state = error, FINISHED
+        """Fail in a forked child, unless it had ended. Its lock, callbacks and waiters belong to the parent."""
+        super().__init__()
+        self.stage, self._waiters = TAKEN, _Waiters()
+        self.end(*self._outcome or (None, error))
+
+    def _let_go(self) -> None:
+        self.call, self.origins, self.work.thread, self._waiters.scheduler = None, (), None, None
 
     def _sleep(self, timeout: float | None) -> None:
-        if self._state in _ENDED:
-            return
         if this_thread.scheduler is not None and (timeout is None or timeout > 0):
-            refuse_own_worker(self.scheduler, "a future of its own pool")
-        deadline = None if timeout is None else time.monotonic() + timeout
-        alarm = Alarm()
-        self._alarms.append(alarm)  # needs no lock: `end` sets the state before it reads this list
+            refuse_own_worker(self._waiters.scheduler, "a future of its own pool")
+        left = float("inf") if timeout is None else timeout
+        deadline = time.monotonic() + left
         # Only one who holds a lock can be in the task's way, and the graph would double the cost of a round trip.
-        with waiting_for(self.work, timeout, raises=True) if request.current() else nullcontext():
-            while self._state not in _ENDED:
-                if deadline is None:
-                    alarm.sleep(NAP)
-                elif (left := deadline - time.monotonic()) > 0:
-                    alarm.sleep(min(left, NAP))
-                else:
-                    self._alarms.remove(alarm)
-                    raise TimeoutError
+        with waiting_for(self.work, timeout, raises=True) if request.current() and not self.done() else nullcontext():
+            while True:
+                try:
+                    super().exception(min(left, NAP))
+                    return
+                except TimeoutError as error:
+                    pass_on_interruption(error)
+                    if (left := deadline - time.monotonic()) <= 0:
+                        raise

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
-from concurrent.futures._base import FINISHED
 from typing import Any
 
 from ftsafe._devices.oom import annotate
@@ -78,15 +77,16 @@ class Worker(WorkerRecord):
                     logger.exception("a callback of a DevicePool future raised")
                 del task
             elif not scheduler.is_closed:
-                self._alarm.sleep(IDLE_NAP)
+                self.sleep(IDLE_NAP)
             elif scheduler.has_unstarted_for(device):  # waiting for room, and may yet be charged to this device
-                self._alarm.sleep(NAP)
+                self.sleep(NAP)
             else:
                 return
 
     def _run(self, task: PoolTask) -> None:
         assert task.call is not None
         result = error = in_use = None
+        task.set_running_or_notify_cancel()
         task.work.thread = threading.get_ident()
         is_accelerator = self.device.backend is not None
         try:
@@ -112,7 +112,7 @@ class Worker(WorkerRecord):
         else:
             self.failed += 1
         try:
-            task.end(FINISHED, result, error)
+            task.end(result, error)
         finally:
             del task, result, error  # a traceback holds this frame
             self._ending = None

@@ -179,7 +179,7 @@ def test_a_sleeping_submitter_keeps_no_argument_alive(make_pool, hold):
     pool.submit(len, argument)
     del argument
     last = pool.submit(wait_until, lambda: tensor() is None)
-    spawn(lambda: (wait_until(lambda: last._alarms), hold.release.set()))
+    spawn(lambda: (wait_until(lambda: last._condition._waiters), hold.release.set()))
     with ftsafe.gc_paused():
         last.result()
 
