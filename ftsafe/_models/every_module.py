@@ -19,7 +19,7 @@ from ftsafe._overrides.propagation import propagation_hooks
 from ftsafe._patching.patch import Function, Patch, expect
 from ftsafe._patching.subclasses import wrap_in_subclasses
 from ftsafe._settings.flows import note_use, setters
-from ftsafe._sync.request import blocks, current
+from ftsafe._sync.request import blocks
 from ftsafe._torch import names
 from ftsafe._torch.eager import never_compiled, stays_eager
 
@@ -49,16 +49,11 @@ class _Interceptor(Slot):
         compiled = module.__dict__.get(SLOT)
         if is_dynamo_compiling():
             return compiled
-        # This is all that a layer pays inside a call.
-        stack = _get_blocks()
-        if stack and id(module) in (top := stack[0]).inside and top.thread == get_ident():
-            return compiled
+        for block in _get_blocks():  # this is all that a layer pays inside a call
+            if id(module) in block.inside and block.thread == get_ident():
+                return compiled
         if type(module).__qualname__ in facts.only_functions:
             return compiled
-        if len(stack) > 1 and not stack[0].is_open:  # an inner call has ended, and must not hide the one around it
-            blocks.set(stack := current())
-            if stack and id(module) in (top := stack[0]).inside and top.thread == get_ident():
-                return compiled
         if compiled is None:
             return PlainInterceptor(_call_any_module, module, None)
         return compiled if type(compiled) is Interceptor else _CompiledInterceptor(_call_any_module, module, compiled)

@@ -105,12 +105,14 @@ def _take_an_id() -> bool:
 
 
 def _register(name: str, listeners: list[Monitor]) -> None:
-    event = getattr(_monitoring.events, name)
+    event, callbacks = getattr(_monitoring.events, name), [(each, each._callbacks[name]) for each in listeners]
 
     def fan_out(code: CodeType, *details: object) -> object:
-        asked = [each for each in listeners if (each._everywhere | each._mask_for(id(code))) & event]
-        answers = [each._callbacks[name](code, *details) for each in asked]
-        return DISABLE if answers and all(answer is DISABLE for answer in answers) else None
+        key, all_disable = id(code), None
+        for each, callback in callbacks:
+            if (each._everywhere | each._mask_for(key)) & event:
+                all_disable = callback(code, *details) is DISABLE and all_disable is not False
+        return DISABLE if all_disable else None
 
     only = listeners[0]._callbacks[name] if listeners else None
     _monitoring.register_callback(_tool, event, fan_out if len(listeners) > 1 else only)

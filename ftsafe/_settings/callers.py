@@ -69,8 +69,10 @@ def is_being_built(kind: type) -> bool:
 
 
 def is_by_a_library(but_for: Set[str] = frozenset()) -> bool:
-    frames = (each for each in callers() if each.f_code.co_name not in ("__setattr__", *but_for))
-    return (frame := next(frames, None)) is not None and is_from_a_library(frame.f_globals.get("__name__"))
+    for frame in callers():
+        if (name := frame.f_code.co_name) != "__setattr__" and name not in but_for:
+            return is_from_a_library(frame.f_globals.get("__name__"))
+    return False
 
 
 def is_ordered_by_the_program() -> bool:

@@ -199,8 +199,9 @@ def _running_task() -> Any:
     ):
         waiters = (getattr(callback, "__name__", "") for callback, _ in getattr(task, "_callbacks", None) or ())
         return None if "_run_until_complete_cb" in waiters else task
-    with suppress(AttributeError, RuntimeError):
-        return sys.modules["trio.lowlevel"].current_task() if "trio.lowlevel" in sys.modules else None
+    if (trio := sys.modules.get("trio.lowlevel")) and getattr(trio, "in_trio_task", lambda: True)():  # from 0.29
+        with suppress(AttributeError, RuntimeError):
+            return trio.current_task()
     return None
 
 

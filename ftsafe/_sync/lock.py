@@ -46,6 +46,8 @@ class Lock(Tables):
 
     def contend(self, claim: Claim, outer: Stack) -> None:
         """`claim` has listed itself among the holders, and found company."""
+        if not (outer or self._meets_anyone(claim)):  # the usual case among threads with models of their own
+            return
         own = [block for block in outer if isinstance(block, Claim)]
         claim.owned = (*own, *{other for block in own for other in block.owned if other.is_open}.difference(own))
         claim.on_close(lambda: setattr(claim, "owned", ()))  # or each claim could keep a chain of earlier ones alive

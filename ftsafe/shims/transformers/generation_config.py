@@ -31,8 +31,9 @@ def apply(module: ModuleType, patch: Patch) -> None:
 
 def _is_a_setting(owner: object, name: str) -> bool:
     """The libraries store on their own copies, many times in each `generate`."""
-    is_plain = not isinstance(getattr(type(owner), name, None), property)
-    return not callers.is_by_a_library(but_for={"update"}) and is_plain and not callers.is_being_built(type(owner))
+    if callers.is_by_a_library(but_for={"update"}) or isinstance(getattr(type(owner), name, None), property):
+        return False
+    return not callers.is_being_built(type(owner))
 
 
 def _as_the_caller_sees_it(to_dict: Function) -> Function:
