@@ -348,9 +348,11 @@ def main():
         return check(new_app, options.threads)
     app = new_app()
     try:
-        app.state.get_generator()
+        generator = app.state.get_generator()
     except HTTPException as error:
         parser.error(error.detail)
+    if not options.stock:
+        ftsafe.freeze(generator.sharing.model)  # now, while there is no other thread
     uvicorn.run(app, port=options.port, access_log=False)
     return 0
 

@@ -28,6 +28,7 @@ _HOMES = {
     "share": "ftsafe.shims._sharing",
     "takes_turns": "ftsafe.shims._sharing",
     "per_thread": "ftsafe.shims._sharing",
+    "freeze": "ftsafe.shims._sharing",
     "gc_paused": "ftsafe._process.garbage",
     "collect": "ftsafe._process.garbage",
     "DevicePool": "ftsafe.pool",
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
     from ftsafe.diagnose.live.stats import stats as stats
     from ftsafe.pool import DevicePool as DevicePool
     from ftsafe.shims._sharing import exclusive as exclusive
+    from ftsafe.shims._sharing import freeze as freeze
     from ftsafe.shims._sharing import per_thread as per_thread
     from ftsafe.shims._sharing import share as share
     from ftsafe.shims._sharing import shared as shared

@@ -20,3 +20,8 @@ def is_third_party(module_name: object) -> bool:
 def home_of_class(kind: type) -> str:
     """A class that was made by `type()` in bare globals has no module."""
     return str(getattr(kind, "__module__", ""))
+
+
+def is_installed(module_name: str) -> bool:
+    """Say whether a module that has been imported is from an installed package, and so not the program's own."""
+    return "site-packages" in str(getattr(sys.modules.get(module_name), "__file__", ""))

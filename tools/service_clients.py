@@ -71,7 +71,8 @@ class Service:
 
     def complaints(self):
         """Return the log from its first warning or error on. A stall is a warning."""
-        found = re.search(r"^.*(Warning|WARNING|ERROR|Traceback|Exception)(?s:.*)", self.log.read_text(), re.MULTILINE)
+        log = re.sub(r".*freeze\(\) did nothing: (the GIL|it has been tested).*", "", self.log.read_text())
+        found = re.search(r"^.*(Warning|WARNING|ERROR|Traceback|Exception)(?s:.*)", log, re.MULTILINE)
         return found[0] if found else ""
 
     def post(self, path, body, lines=None):

@@ -42,4 +42,5 @@ docs/design.md has the invariant, and the argument that this code keeps it. Read
     replica       a copy of a model over the same weights
     replica_sets  which replicas belong to which model
     per_thread    a replica for each thread
+    freeze        which objects become immortal
 """

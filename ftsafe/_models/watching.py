@@ -21,7 +21,7 @@ from torch.nn import Module
 from ftsafe._code.bytecode import read
 from ftsafe._code.expressions import Action, Expression, Form, Site
 from ftsafe._code.resolver import can_read_variables, class_attribute
-from ftsafe._libraries import home_of_class, is_from_a_library, is_third_party
+from ftsafe._libraries import home_of_class, is_from_a_library, is_installed, is_third_party
 from ftsafe._models import facts
 from ftsafe._models.parts import Parts
 from ftsafe._patching.side_table import SideTable
@@ -196,7 +196,7 @@ def _leads_from(code: CodeType, namespace: dict[str, Any]) -> Iterator[tuple[Cod
     # Not in a package, where one class leads to the next until all of it is watched.
     named: list[Any] = [namespace.get(each.name) for each in loads] if _is_the_programs(code) else []
     for kind in (each for each in named if issubclass(type(each), type)):
-        if "site-packages" not in str(getattr(sys.modules.get(home_of_class(kind)), "__file__", "")):
+        if not is_installed(home_of_class(kind)):
             watch_class(kind)
     found = [namespace.get(each.name) for each in loads if id(each) not in called]
     found += [reference() for name in code.co_names for reference in _unmentioned.pop(name, ())]

@@ -3,6 +3,7 @@
 Each is given with its full path, which the tests follow on every stack. `()` in a path makes an instance.
 """
 
+import re
 from typing import Any
 
 import torch
@@ -35,6 +36,8 @@ PARAMETERS = _name("torch.nn.Module()._parameters")
 BUFFERS = _name("torch.nn.Module()._buffers")
 TRANSIENT_BUFFERS = _name("torch.nn.Module()._non_persistent_buffers_set")
 FORWARD_HOOKS = tuple(name for name in vars(torch.nn.Module()) if name.endswith(("forward_hooks", "forward_pre_hooks")))
+GLOBAL_HOOKS = [each for name, each in vars(torch.nn.modules.module).items() if re.fullmatch("_global_.*hooks", name)]
+"""The tables themselves, which each call of a layer reads."""
 OUTER_CALL = _name("torch.nn.Module._wrapped_call_impl")
 CALL = _name("torch.nn.Module._call_impl")
 COMPILED_CALL = _name("torch.nn.Module._compiled_call_impl")

@@ -10,6 +10,7 @@ from ftsafe._models.blocks import alone_in, call_one_version
 from ftsafe._models.changes import hold_change_of_argument, hold_changes
 from ftsafe._models.every_module import cover_every_module
 from ftsafe._models.exclusive import alone_in_any, exclusive, shared
+from ftsafe._models.freeze import freeze
 from ftsafe._models.gate import call_locked
 from ftsafe._models.interceptors import gate_methods, gate_models
 from ftsafe._models.per_thread import per_thread
@@ -22,6 +23,7 @@ __all__ = [
     "call_one_version",
     "cover_every_module",
     "exclusive",
+    "freeze",
     "gate_methods",
     "gate_models",
     "hold_change_of_argument",
