@@ -1,16 +1,14 @@
-"""What stock threads on one tiny Llama contend for: a profile against processes, and two ways to share less.
+"""What keeps two threads on one tiny Llama from the speed of two processes: each cause taken away, and a profile.
 
-The profile needs Linux's perf. Deferred reference counting needs a free-threaded Python 3.14.
+The profile needs Linux's perf. Freezing needs CPython 3.14t.
 """
 
-import ctypes
+import gc
 import random
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
-import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -20,34 +18,28 @@ from os import getpid
 import torch
 from harness import estimate, report, seconds
 
+import ftsafe
+from ftsafe._process.immortal import make_immortal
 from ftsafe.stress.models import tiny_llama, token_ids
 
 ROUNDS, REPEATS, PROFILED_REPEATS, SYMBOLS = 61, 40, 3000, 12
-SHARED, PROCESSES = "one model", "processes"
-LIBRARIES, MODEL_TOO, OWN = "the libraries' objects deferred", "the model's objects deferred too", "a model each"
+PROFILED, PROCESSES = "ftsafe, frozen", "processes"
+VARIANTS = ("ftsafe", PROFILED, "stock", "stock, frozen", "stock, frozen, with immortal layers and weights")
 jobs = []
-
-
-def defer(holders):
-    enable = ctypes.pythonapi.PyUnstable_Object_EnableDeferredRefcount
-    with warnings.catch_warnings(action="ignore"):  # some are deprecated aliases
-        for holder in holders:
-            for value in (holder, *vars(holder).values()):
-                for each in (value, *(vars(value).values() if issubclass(type(value), type) else ())):
-                    enable(ctypes.py_object(each))
 
 
 def set_up(variant):
     torch.set_num_threads(1)
-    first = tiny_llama()
-    for model in {PROCESSES: [first], OWN: [first, tiny_llama()]}.get(variant, [first, first]):
-        ids = token_ids(0)
-        jobs.append(lambda model=model, ids=ids: model(ids))
+    if variant.startswith("ftsafe"):
+        ftsafe.install()
+    model = tiny_llama()
+    jobs.extend(lambda ids=token_ids(0): model(ids) for _ in range(1 if variant == PROCESSES else 2))  # noqa: B008
     jobs[0]()
-    if variant in (LIBRARIES, MODEL_TOO):
-        defer([each for name, each in list(sys.modules.items()) if name.startswith(("torch", "transformers")) and each])
-    if variant == MODEL_TOO:
-        defer([*first.modules(), *first.parameters(), *first.buffers()])
+    if "frozen" in variant:
+        assert ftsafe.freeze(model)
+    if "immortal" in variant:  # which could then never be freed
+        held = [each for module in model.modules() for each in (vars(module), *vars(module).values())]
+        make_immortal([*model.modules(), *model.parameters(), *model.buffers(), *held, *gc.get_referents(*held)])
 
 
 def time_jobs(repeats):
@@ -93,17 +85,17 @@ def main():
                 running.enter_context(ProcessPoolExecutor(1, get_context("spawn"), set_up, [variant]))
                 for _ in range(2 if variant == PROCESSES else 1)
             ]
-            for variant in (SHARED, LIBRARIES, MODEL_TOO, OWN, PROCESSES)
+            for variant in (*VARIANTS, PROCESSES)
         }
         for sides in variants.values():
             measure(sides)
         orders = [random.Random(seed).sample(list(variants), len(variants)) for seed in range(ROUNDS)]
         rounds = [{variant: measure(variants[variant]) for variant in order} for order in orders]
-        for variant in (SHARED, LIBRARIES, MODEL_TOO, OWN):
+        for variant in VARIANTS:
             speed = estimate(times[PROCESSES] / times[variant] for times in rounds)
-            report(f"two stock threads of two processes: {variant}", f"{speed:.1%}")
+            report(f"of two processes: {variant}", f"{speed:.1%}")
         if shutil.which("perf"):
-            compare_profiles(profile(variants[SHARED]), profile(variants[PROCESSES]))
+            compare_profiles(profile(variants[PROFILED]), profile(variants[PROCESSES]))
         else:
             print("Install perf for the profile.")
 

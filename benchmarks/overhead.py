@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -46,8 +47,12 @@ def count_in_this_process(folder):
     gc.disable()
     subprocess.run(["callgrind_control", "-i", "on", str(os.getpid())], check=True, capture_output=True)
     for workload in jobs:
-        ratio = instructions(workload, ftsafe.patched) / instructions(workload, nullcontext)
+        stock = instructions(workload, nullcontext)
+        ratio = instructions(workload, ftsafe.patched) / stock
         report(f"one thread, {workload.name}, instructions", f"{ratio - 1:+.2%}", f"<= {workload.target_percent}%")
+        for count, shim in enumerate(workload.costliest, 1):
+            ratio = instructions(workload, partial(ftsafe.patched, skip=workload.costliest[:count])) / stock
+            report(f"  without {shim}{' too' * (count > 1)}", f"{ratio - 1:+.2%}")
     os._exit(0)
 
 

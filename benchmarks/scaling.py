@@ -1,7 +1,7 @@
-"""Threads on one model under ftsafe, against stock, stock under one lock, and processes. Draws docs/scaling.svg.
+"""Threads on one model under ftsafe, frozen and not, against stock, stock under one lock, and processes.
 
-It runs 1, 2, 4, 8 and 16 threads as far as there are cores, on CUDA where there is one. Stock and ftsafe each have
-a process: turning shims on and off in one would undo the interpreter's specialisations, which slows threads most.
+It runs 1, 2, 4, 8 and 16 threads as far as there are cores, on CUDA where there is one, and draws docs/scaling.svg.
+Each side has a process: turning shims on and off in one would undo the interpreter's specialisations.
 """
 
 import multiprocessing
@@ -25,30 +25,32 @@ from ftsafe.stress.models import tiny_llama, token_ids
 PLOT = Path(__file__).resolve().parent.parent / "docs" / "scaling.svg"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 COUNTS = [count for count in (1, 2, 4, 8, 16) if count <= len(os.sched_getaffinity(0))]
-VARIANTS = ("stock", "one lock", "ftsafe", "processes")
+VARIANTS = ("stock", "one lock", "ftsafe", "frozen", "processes")
 # Many short rounds, because a shared machine's speed drifts within a second.
 ROUNDS_AND_REPEATS = {"tiny Llama forward": (151, 40), "MiniLM encode": (61, 8), "SmolLM2 generate": (21, 1)}
+TARGETS = {"tiny Llama forward": ">= 97%", "MiniLM encode": ">= 99%"}
 
 
 @cache
 def make_job(name):
+    """Return a model, and a call of it."""
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     ids = token_ids(0).to(DEVICE)
     if name.startswith("tiny"):
         tiny = tiny_llama().to(DEVICE)
-        return lambda: tiny(ids)
+        return tiny, lambda: tiny(ids)
     if name.startswith("MiniLM"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(MINI)
         mini = transformers.AutoModel.from_pretrained(MINI).to(DEVICE)
-        return lambda: mini(**tokenizer(SENTENCE, return_tensors="pt").to(DEVICE))
+        return mini, lambda: mini(**tokenizer(SENTENCE, return_tensors="pt").to(DEVICE))
     smol = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).to(DEVICE)
-    return lambda: smol.generate(ids, min_new_tokens=4, max_new_tokens=4, do_sample=False)
+    return smol, lambda: smol.generate(ids, min_new_tokens=4, max_new_tokens=4, do_sample=False)
 
 
 @torch.no_grad()
 def serve(name, signal):
-    job, (_, repeats) = make_job(name), ROUNDS_AND_REPEATS[name]
+    (_, job), (_, repeats) = make_job(name), ROUNDS_AND_REPEATS[name]
     while True:
         signal.wait()
         for _ in range(1 + repeats // 5):  # the same warm-up as threads get
@@ -86,7 +88,7 @@ def processes(name, count):
 
 
 def time_threads(name, count, is_locked):
-    job, lock = make_job(name), threading.Lock()
+    (_, job), lock = make_job(name), threading.Lock()
 
     def locked_job():
         with lock:
@@ -95,7 +97,13 @@ def time_threads(name, count, is_locked):
     return seconds([locked_job if is_locked else job] * count, ROUNDS_AND_REPEATS[name][1])
 
 
-def compare(name, stock, shimmed, count):
+def freeze(name):
+    model, job = make_job(name)
+    job()
+    return ftsafe.freeze(model)
+
+
+def compare(name, stock, shimmed, frozen, count):
     """Return each variant's throughput over one stock thread."""
 
     def timer(side, threads, is_locked=False):
@@ -108,6 +116,7 @@ def compare(name, stock, shimmed, count):
             "stock": timer(stock, count),
             "one lock": timer(stock, count, is_locked=True),
             "ftsafe": timer(shimmed, count),
+            "frozen": timer(frozen, count),
             "processes": in_processes,
         }
         number_of_rounds = number_of_rounds if count > 1 else 11  # only the plot needs these
@@ -124,7 +133,8 @@ def compare(name, stock, shimmed, count):
         report(f"{label}: {variant}, over one thread", f"{speeds[variant]:.2f}x")
     if count > 1:
         report(f"{label}: ftsafe of stock unlocked", f"{speed('ftsafe', 'stock'):.1%}", ">= 99%")
-        report(f"{label}: ftsafe of processes", f"{speed('ftsafe', 'processes'):.1%}", ">= 97%")
+        report(f"{label}: ftsafe of processes", f"{speed('ftsafe', 'processes'):.1%}")
+        report(f"{label}: frozen of processes", f"{speed('frozen', 'processes'):.1%}", TARGETS.get(name, ""))
         report(f"{label}: stock of processes", f"{speed('stock', 'processes'):.1%}")
         report(f"{label}: private MiB of threads / processes", f"{threads_mib:.0f} / {processes_mib:.0f}")
     return speeds
@@ -152,7 +162,7 @@ def draw(results):
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "ftsafe"})
     figure, panels = pyplot.subplots(1, len(results), figsize=(10, 3.2), sharey=True, layout="constrained")
     for panel, (name, by_count) in zip(panels, results.items(), strict=True):
-        for variant, marker in zip(VARIANTS, "s^oD", strict=True):
+        for variant, marker in zip(VARIANTS, "s^o*D", strict=True):
             points = [speeds[variant] for speeds in by_count]
             errors = [[each.median - each.low for each in points], [each.high - each.median for each in points]]
             panel.errorbar(COUNTS, [each.median for each in points], errors, marker=marker, capsize=3, label=variant)
@@ -166,8 +176,9 @@ if __name__ == "__main__":
     results = {}
     for name in ROUNDS_AND_REPEATS:
         if not sys.argv[1:] or name.startswith(sys.argv[1]):
-            with side(is_shimmed=False) as stock, side(is_shimmed=True) as shimmed:
-                results[name] = [compare(name, stock, shimmed, count) for count in COUNTS]
+            with side(is_shimmed=False) as stock, side(is_shimmed=True) as shimmed, side(is_shimmed=True) as frozen:
+                frozen.submit(freeze, name).result()
+                results[name] = [compare(name, stock, shimmed, frozen, count) for count in COUNTS]
             if name.startswith("tiny"):
                 one_thread(name)
     if len(results) == len(ROUNDS_AND_REPEATS):

@@ -30,7 +30,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "examples"))
 import serve
 
 CORES = min(len(os.sched_getaffinity(0)), 16)
-CLIENTS, REQUESTS_EACH, ROUNDS = 2 * CORES, 3, 9
+CLIENTS, REQUESTS_EACH, ROUNDS = 2 * CORES, 3, 15
 QUESTION = {"text": "The capital of France is", "max_new_tokens": 4}
 
 
@@ -59,7 +59,9 @@ def run_server(variant, descriptor):
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     app = serve.make_app({serve.FIRST_VERSION: SMOL}, {}, MINI, SHARING[variant])
-    app.state.get_generator()
+    generator = app.state.get_generator()
+    if variant == "ftsafe":
+        ftsafe.freeze(generator.sharing.model)
     uvicorn.Server(uvicorn.Config(app, log_level="error")).run([socket.socket(fileno=descriptor)])
 
 
@@ -132,6 +134,8 @@ def main():
             load(ports)
         orders = [random.Random(seed).sample(list(variants), len(variants)) for seed in range(ROUNDS)]
         rounds = [{variant: load(variants[variant][0]) for variant in order} for order in orders]
+        speed = estimate(each["ftsafe"][0] / each["processes"][0] for each in rounds)
+        report("service: ftsafe of processes", f"{speed:.1%}", ">= 100%")
         for variant, (_, ids) in variants.items():
             speed = estimate(each[variant][0] / each["one lock"][0] for each in rounds)
             latencies = sorted(latency for each in rounds for latency in each[variant][1])

@@ -14,6 +14,8 @@ class Workload(NamedTuple):
     job: object
     repeats: int
     target_percent: float
+    costliest: tuple[str, ...] = ()
+    """Shims to count it without as well, each in addition to those before it."""
 
 
 def training_step(model, ids):
@@ -57,11 +59,13 @@ def workloads():
         return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
 
     return [
-        Workload("a tiny Llama forward", lambda: tiny(ids), 50, 0.5),
-        Workload("a training step of a small MLP", mlp_step(), 50, 0.5),
+        Workload(
+            "a tiny Llama forward", lambda: tiny(ids), 50, 0.5, ("torch.every_module", "transformers.shared_model")
+        ),
+        Workload("a training step of a small MLP", mlp_step(), 50, 0.5, ("torch.every_module",)),
         Workload("a tokenizer call", lambda: tokenizer(SENTENCE), 500, 3),
         Workload("MiniLM encode", lambda: mini(**tokenizer(SENTENCE, return_tensors="pt")), 5, 1),
         Workload("a training step", training_step(tiny_llama(hidden_size=256).train(), token_ids(0, 64)), 5, 1),
         Workload("SmolLM2 generate", generate, 1, 1),
-        Workload("a load of SmolLM2", load, 2, 3),
+        Workload("a load of SmolLM2", load, 1, 3, ("transformers.dtype", "torch.changes")),
     ]

@@ -1,15 +1,18 @@
-"""32 threads load, serve, tokenize, train, fork, raise, and turn shims on and off, all at once.
+"""32 threads load, serve, change what they serve, tokenize, train, fork, raise, and turn shims on and off, all at once.
 
     python tools/soak.py [--minutes 10] [--service]
 
 With --service, they are clients of examples/serve.py instead, which must also log no warning.
+The process is frozen first, where `ftsafe.freeze` can do that.
 Every result is checked against the same work done alone. It fails on a wrong result, on a job that hangs, and
 if memory, the thread count or ftsafe's tables grow between the run's second quarter and its last.
 """
 
 import argparse
+import copy
 import faulthandler
 import gc
+import itertools
 import os
 import signal
 import statistics
@@ -65,6 +68,24 @@ def exit_code_of(pid):
     child.kill()
     child.wait()
     return 0
+
+
+def changing(make, inputs, answer_of=lambda output: output):
+    """Return a model, a job that calls it and says whether one whole version answered, and a job that changes it."""
+    served, versions = make(), [make() for _ in range(2)]
+    with torch.no_grad():
+        for weight in versions[1].parameters():
+            weight.add_(0.5)
+    answers, turns = [answer_of(each(inputs)).detach() for each in versions], itertools.count()
+    served.load_state_dict(versions[0].state_dict())
+
+    def change():
+        turn = next(turns)
+        served.load_state_dict(copy.deepcopy(versions[turn % 2].state_dict()), assign=turn % 3 == 0)
+        with ftsafe.exclusive(served):
+            served.double().train().eval().float()
+
+    return served, torch.no_grad()(lambda: any(map(answer_of(served(inputs)).equal, answers))), change
 
 
 def make_jobs(folder):
@@ -123,8 +144,14 @@ def make_jobs(folder):
         with ftsafe.DevicePool({"cpu": 1}) as pool, ftsafe.default_dtype("fp64"):
             return pool.submit(torch.ones, 2).result()
 
+    llama, call_llama, change_llama = changing(tiny_llama, token_ids(3), lambda output: output.logits)
+    plain, call_plain, change_plain = changing(lambda: nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.ones(4))
     os.environ["SOAK"] = "1"
-    return {
+    return (model, llama, plain), {
+        "call a changing Llama": call_llama,
+        "change the Llama": change_llama,
+        "call a changing module": call_plain,
+        "change the module": change_plain,
         "load bf16": partial(load, torch.bfloat16),
         "load fp64": partial(load, torch.float64),
         "forward": lambda: model(token_ids(1)).logits,
@@ -192,8 +219,11 @@ def soak_libraries(folder, seconds):
             wrong.append(f"{name}: another result than alone")
 
     with ftsafe.patched(only=NEEDED):
-        jobs = make_jobs(folder)
+        models, jobs = make_jobs(folder)
         expected = {name: job() for name, job in jobs.items()}
+        assert expected["call a changing Llama"] and expected["call a changing module"]
+        with warnings.catch_warnings(action="default"):
+            print("frozen" if ftsafe.freeze(*models) else "not frozen")
         problems, samples = soak(step, gauges, seconds)
     total, problems = sum(done, Counter()), problems + wrong
     print(f"{total.total()} jobs, at least {min(total.values())} of each of {len(total)} kinds; {len(problems)} wrong")

@@ -62,8 +62,8 @@ def _stop_tqdms_monitor() -> None:
     """A loader's progress bar leaves that thread behind. The next bar starts a new one."""
     monitor: Any = getattr(sys.modules.get("tqdm"), "TMonitor", None)
     for thread in threading.enumerate():
-        if type(thread) is monitor:
-            monitor.exit(thread)
+        if monitor and isinstance(thread, monitor):
+            thread.exit()
 
 
 class _Choice:

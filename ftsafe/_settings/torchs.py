@@ -21,6 +21,8 @@ from ftsafe._torch.rng_kernels import GENERATOR, drawing_privately
 from ftsafe._torch.rng_shared import guard_draws
 from ftsafe._torch.shared_generators import PROCESS_GENERATOR, State, on_host
 
+DTYPE_SETTING = "the default dtype"
+
 
 class _Stream(Private):
     def __init__(self) -> None:
@@ -76,7 +78,7 @@ SEED = _Seed(
     Access(lambda: State(_own_generator()), lambda state: torch.set_rng_state(state.tensor)),
 )
 DTYPE = _DefaultDtype(
-    Spelling("the default dtype", {"get_default_dtype"}, {"set_default_dtype"}),
+    Spelling(DTYPE_SETTING, {"get_default_dtype"}, {"set_default_dtype"}),
     Access(lambda: torch.get_default_dtype(), lambda dtype: torch.set_default_dtype(dtype)),  # as overridden by then
 )
 seeders: list[object] = []

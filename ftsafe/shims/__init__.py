@@ -29,6 +29,7 @@ _LIBRARIES = (
     "dill",
     "lightning",
     "gptqmodel",
+    "timm",
 )
 SHIMS: tuple[Shim, ...] = tuple(shim for name in _LIBRARIES for shim in import_module(f"{__name__}.{name}").SHIMS)
 

@@ -114,6 +114,17 @@ def test_a_context_manager_for_seeds_is_a_block():
     assert [*crossed(seeded, (1, 2), draw), draw()] == [*want, following]
 
 
+def test_datasets_temporary_seed_is_a_block():
+    temp_seed, meeting = pytest.importorskip("datasets.utils.py_utils").temp_seed, threading.Barrier(2)
+
+    def draws(seed, meet=lambda: None):
+        with temp_seed(seed, set_pytorch=True):
+            return [(meet(), numpy.random.rand(), torch.rand(()).item())[1:] for _ in range(3)]
+
+    together = [spawn(draws, seed, lambda: meeting.wait(LIMIT)) for seed in (1, 2)]
+    assert [each.result(LIMIT) for each in together] == [draws(1), draws(2)]
+
+
 def test_what_a_context_manager_does_not_restore_after_all_stays():
     @contextlib.contextmanager
     def seeded_unless(keep):

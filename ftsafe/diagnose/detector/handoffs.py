@@ -106,17 +106,6 @@ def _job_ends(frame: FrameType, result: object) -> None:
     end_job()
 
 
-@at_start("ftsafe.pool.task", "Task.end")
-def _ending_a_task(frame: FrameType) -> None:
-    _handoffs[frame.f_locals["self"]].ended.release()
-
-
-@at_return("ftsafe.pool.task", "Task.result")
-def _saw_a_task_end(frame: FrameType, result: object) -> None:
-    """A DevicePool's future gives a result that is ready without taking its lock."""
-    _handoffs[frame.f_locals["self"]].ended.acquire()
-
-
 @at_return(Claim.__module__, "Claim.acquire")
 def _entered_a_block(frame: FrameType, result: object) -> None:
     """The claims that the shims take pass no order on: to keep out of each other's way is not to take turns."""

@@ -17,6 +17,7 @@ from ftsafe._code.resolver import UNKNOWN, attribute_of, class_attribute, own_at
 from ftsafe._libraries import LIBRARIES
 from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._settings import flows
+from ftsafe._settings.torchs import DTYPE_SETTING
 from ftsafe._torch import watched
 from ftsafe.diagnose.detector import clocks, history, remedies
 from ftsafe.diagnose.detector.events import Handler, Plan, add_start, at_start, planner
@@ -98,7 +99,7 @@ def _asking_for_the_dtype(frame: FrameType, function: Any, first: object) -> boo
     """The shims put a saved value back rightly. So this counts only if the answer is another request's."""
     if type(function) not in (BuiltinFunctionType, FunctionType) or function.__name__ != "get_default_dtype":
         return False
-    if any("the default dtype" in flow.at_the_end for flow in flows.setters.copy()):
+    if any(DTYPE_SETTING in flow.at_the_end for flow in flows.setters.copy()):
         history.read(frame, [(SETTINGS, watched.DEFAULT_DTYPE)])
     return True
 
@@ -123,9 +124,7 @@ def _calling_a_setter(frame: FrameType, function: Any, value: object) -> bool:
         except (AttributeError, RuntimeError) as error:  # an older torch; the two TF32 interfaces mixed
             pass_on_interruption(error)
             old = UNKNOWN
-        change = Change(
-            "setting", label, "", remedy, setting="the default dtype" if label == watched.DEFAULT_DTYPE else None
-        )
+        change = Change("setting", label, "", remedy, setting=DTYPE_SETTING if label == watched.DEFAULT_DTYPE else None)
         _write(frame, SETTINGS, label, change, value, old, _SETTER_DEPTH)
     return True
 
@@ -142,16 +141,24 @@ def _swapping(site: Site, is_programs: bool, frame: FrameType) -> bool:
         return False
     if str(type(owner).__module__).startswith("torch.backends"):
         return _storing_a_setting(frame, owner, name, new)
+    if issubclass(type(owner), (ModuleType, type)):
+        return _storing_a_global(site, is_programs, frame, owner, name, new)
+    return is_programs and _storing_on_a_holder(frame, owner, name, new)
+
+
+def _storing_on_a_holder(frame: FrameType, owner: object, name: str, new: object) -> bool:
+    if frame.f_code.co_name == "__init__" or not is_watched(owner) or kind_of(owner) != "holder":
+        return False
+    if not hasattr(type(class_attribute(type(owner), name)), "__set__"):  # a setter's own stores are watched
+        changed(frame, owner, name, new, attribute_of(owner, name), meets_writes=False)
+    return True
+
+
+def _storing_a_global(site: Site, is_programs: bool, frame: FrameType, owner: Any, name: str, new: object) -> bool:
     if issubclass(type(owner), ModuleType):
         home = label = own_attributes(owner).get("__name__", "")
-    elif issubclass(type(owner), type):
-        home, label = str(owner.__module__), owner.__qualname__
-    elif is_programs and frame.f_code.co_name != "__init__" and is_watched(owner) and kind_of(owner) == "holder":
-        if not hasattr(type(class_attribute(type(owner), name)), "__set__"):  # a setter's own stores are watched
-            changed(frame, owner, name, new, attribute_of(owner, name), meets_writes=False)
-        return True
     else:
-        return False
+        home, label = str(owner.__module__), owner.__qualname__
     old = attribute_of(owner, name)
     if home.partition(".")[0] not in LIBRARIES:
         if site.value.form is Form.CONSTANT or not is_programs:
