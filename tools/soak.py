@@ -5,7 +5,7 @@
 With --service, they are clients of examples/serve.py instead, which must also log no warning.
 The process is frozen first, where `ftsafe.freeze` can do that.
 Every result is checked against the same work done alone. It fails on a wrong result, on a job that hangs, and
-if memory, the thread count or ftsafe's tables grow between the run's second quarter and its last.
+if memory or the thread count grow between the run's second quarter and its last, or ftsafe's tables over the run.
 """
 
 import argparse
@@ -173,12 +173,14 @@ def make_jobs(folder):
 
 def gauges():
     gc.collect()
-    return {
-        "MiB": psutil.Process().memory_info().rss >> 20,
-        "threads": psutil.Process().num_threads(),
-        "locks": len(fork.ForkAware.living),
-        "open scopes": len(request._open_scopes),
-    }
+    return {"MiB": psutil.Process().memory_info().rss >> 20, "threads": psutil.Process().num_threads()}
+
+
+def tables():
+    """Jobs in flight fill these in bursts, so they are compared at rest."""
+    time.sleep(1)  # for the loaders' workers
+    gc.collect()
+    return {"locks": len(fork.ForkAware.living), "open scopes": len(request._open_scopes)}
 
 
 def soak(step, measure, seconds):
@@ -224,7 +226,13 @@ def soak_libraries(folder, seconds):
         assert expected["call a changing Llama"] and expected["call a changing module"]
         with warnings.catch_warnings(action="default"):
             print("frozen" if ftsafe.freeze(*models) else "not frozen")
-        problems, samples = soak(step, gauges, seconds)
+        problems, _ = soak(step, dict, 2)  # what is made once, on first meeting another thread
+        before = tables()
+        more, samples = soak(step, gauges, seconds)
+        for name, size in tables().items():
+            print(f"{name} at rest: {before[name]} before, {size} after")
+            more += [f"{name} grew"] * (size > before[name] + THREADS)
+        problems += more
     total, problems = sum(done, Counter()), problems + wrong
     print(f"{total.total()} jobs, at least {min(total.values())} of each of {len(total)} kinds; {len(problems)} wrong")
     print(f"{len(stuck_children)} of {total['fork']} forked children were stuck on a lock in C")

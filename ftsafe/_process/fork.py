@@ -4,12 +4,12 @@ Only the forking thread lives on in the child, under the same thread id. A lock 
 would stay locked for ever, so everything that owns a lock renews it here.
 
 Free-threaded CPython has a lock in each dict and list, and one that threads were contending for can stay locked in
-the child too. So a table that threads change without a lock of ours is copied there with a plain loop, which takes
-no lock, and replaced.
+the child too. So a table that threads change without a lock of ours is read there with `held_by`, and replaced.
 """
 
 from __future__ import annotations
 
+import gc
 import os
 from _thread import RLock
 from _weakref import ref
@@ -17,6 +17,7 @@ from _weakref import ref
 TYPE_CHECKING = False  # see ftsafe.auto
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import Any
 
 _callbacks: list[Callable[[], None]] = []
 is_child = False
@@ -77,6 +78,11 @@ def renewed(lock: RLock) -> RLock:
     return RLock()
 
 
+def held_by(table: object, kind: type) -> list[Any]:
+    """Return the keys and values of one class. A plain loop may take the table's lock, and this does not."""
+    return [each for each in gc.get_referents(table) if isinstance(each, kind)]
+
+
 def after_fork(callback: Callable[[], None]) -> Callable[[], None]:
     """Run `callback` in each forked child, once every lock has been renewed."""
     _callbacks.append(callback)
@@ -86,10 +92,10 @@ def after_fork(callback: Callable[[], None]) -> Callable[[], None]:
 def _in_child() -> None:
     global is_child
     is_child = True
-    ForkAware.living = {key: reference for key, reference in ForkAware.living.items()}  # noqa: C416
-    for reference in list(ForkAware.living.values()):
-        if (owner := reference()) is not None:
-            owner.after_fork()
+    owners = [(owner, each) for each in held_by(ForkAware.living, ref) if (owner := each()) is not None]
+    ForkAware.living = {id(owner): reference for owner, reference in owners}
+    for owner, _ in owners:
+        owner.after_fork()
     for callback in _callbacks:
         callback()
 

@@ -12,7 +12,7 @@ import sys
 from time import monotonic
 
 from ftsafe._errors import DeadlockError, warn
-from ftsafe._process.fork import LeafLock
+from ftsafe._process.fork import LeafLock, held_by
 from ftsafe._sync import stalls, waits
 from ftsafe._sync.claims import Claim, Tables
 from ftsafe._sync.modes import EXCLUSIVE, SHARED, Mode
@@ -37,7 +37,7 @@ class Lock(Tables):
         return self.hold(mode, what, timeout).__enter__()
 
     def after_fork(self) -> None:
-        self.holders = {claim: monotonic() for claim in self.holders}  # see fork
+        self.holders = dict.fromkeys(held_by(self.holders, Claim), monotonic())
         self.writers, self.queue = {claim: True for claim in self.holders if not claim.mode.is_read}, []
         for claim in list(self.holders):
             claim.watchers = None

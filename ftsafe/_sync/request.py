@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
 
-from ftsafe._process.fork import LeafLock, after_fork
+from ftsafe._process.fork import LeafLock, after_fork, held_by
 
 TYPE_CHECKING = False  # see ftsafe.auto
 if TYPE_CHECKING:
@@ -234,7 +234,7 @@ class WhileInUse:
 @after_fork
 def _close_scopes_of_other_threads() -> None:
     global _open_scopes
-    _open_scopes = {scope: True for scope in _open_scopes}  # noqa: C420 (see fork)
+    _open_scopes = dict.fromkeys(held_by(_open_scopes, Scope), True)
     for scope in list(_open_scopes):
         if not survives_fork(scope):
             scope.close()

@@ -8,24 +8,24 @@ pytestmark = pytest.mark.every_stack
 
 
 @pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="only free-threaded objects have locks")
-@pytest.mark.parametrize("table", ["request._open_scopes", "ForkAware.living"])
+@pytest.mark.parametrize("table", ["request._open_scopes", "ForkAware.living", "objects.holders"])
 def test_a_child_does_not_wait_for_the_lock_inside_one_of_our_tables(table):
     run_program(f"""
         import ctypes, os, signal, threading
         os.register_at_fork(after_in_child=lambda: signal.alarm(10))
         from ftsafe._process.fork import ForkAware, LeafLock
         from ftsafe._sync import request
+        from ftsafe._sync.object_locks import locked, objects
         from ftsafe._overrides.overrides import Overrides
 
         def use_both():
-            with Overrides({{"key": 1}}), LeafLock():
+            with Overrides({{"key": 1}}), LeafLock(), locked(objects):
                 return request.lookup("key")
 
+        other = threading.Thread(target=lambda: locked(objects).acquire())  # a plain loop locks to read its entry
+        other.start()
+        other.join()
         with Overrides():
-            # Contended tables have been read by several threads, and are read without their lock from then on.
-            reader = threading.Thread(target=lambda: [key in {table} for key in {table}])
-            reader.start()
-            reader.join()
             mutex = ctypes.c_uint8.from_address(id({table}) + 10)  # PyObject.ob_mutex
             mutex.value = 1
             if not (pid := os.fork()):

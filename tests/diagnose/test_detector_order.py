@@ -213,7 +213,12 @@ def test_asyncio_orders_by_awaiting(races, handle):
             lambda: (handle(0.6), asyncio.run_coroutine_threadsafe(on_the_loop(0.7), loop).result())
         )
         assert races == []
-        await asyncio.gather(asyncio.to_thread(handle, 0.1), asyncio.to_thread(handle, 0.2))
+        # A job that ended before the next was submitted would be in order with it. The detector does not follow a pipe.
+        reader, writer = os.pipe()
+        first = asyncio.to_thread(lambda: (handle(0.1), os.read(reader, 1)))
+        await asyncio.gather(first, asyncio.to_thread(lambda: (handle(0.2), os.write(writer, b"."))))
+        os.close(reader)
+        os.close(writer)
 
     asyncio.run(main())
     assert len(races) == 1
