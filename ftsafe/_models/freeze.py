@@ -14,8 +14,6 @@ from enum import Enum
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-import torch
-
 from ftsafe._code.resolver import class_attribute, own_attributes
 from ftsafe._errors import warn
 from ftsafe._libraries import LIBRARIES, home_of_class, is_installed
@@ -27,6 +25,8 @@ from ftsafe._process.garbage import gc_paused
 from ftsafe._torch import names
 
 _FIXED = ATOMS | {tuple, frozenset, CodeType, CellType, BuiltinFunctionType}
+_PLAIN = {"builtins", "collections", "functools", "re", "types", "typing", "weakref", "_contextvars"}
+"""The modules whose classes in C only hold other objects."""
 _MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _MOST_HELD, _MOST_BYTES = 500, 4096
 """An object that leads to more, or is larger, stays as it is."""
@@ -37,7 +37,7 @@ def freeze(*models: Any) -> bool:
 
     It makes these immortal: the loaded libraries' functions, classes and constants, those of the installed packages
     that `models` come from, and the numbers, strings and tuples on their layers and configs. Layers, weights, files and
-    anything else with a finalizer are freed as usual. It takes a second or two, and does not need `install()`.
+    anything else with a finalizer are freed as usual. It takes a few seconds, and does not need `install()`.
 
     It returns True. With the GIL on, on another interpreter than CPython 3.14t, or while other threads are running, it
     does nothing, warns with the reason and returns False.
@@ -139,4 +139,6 @@ def _must_be_freed(value: Any) -> bool:
         return sys.getsizeof(value) > _MOST_BYTES
     callbacks = (each.__callback__ for each in weakref.getweakrefs(value) if type(each) is weakref.ref)
     has_a_finalizer = callable(class_attribute(kind, "__del__")) or weakref.finalize in map(type, callbacks)
-    return has_a_finalizer or issubclass(kind, torch.UntypedStorage) or sort_of(kind) in (Sort.MODULE, Sort.MEMORY)
+    # A class in C, such as `mmap`, may close something as it dies and have no `__del__`. One in Python has this name.
+    is_known = all("__static_attributes__" in vars(base) or home_of_class(base) in _PLAIN for base in kind.__mro__)
+    return has_a_finalizer or not is_known or sort_of(kind) in (Sort.MODULE, Sort.MEMORY)

@@ -146,8 +146,15 @@ class Scheduler(ForkAware):
         return {device.name: device.stats() for device in self.devices}
 
     def close(self, *, cancel: bool = False) -> None:
-        for task in self._close(cancel):
-            task.end_unstarted()
+        withdrawn: list[PoolTask] = []
+        try:
+            self._close(withdrawn if cancel else None)
+            for task in withdrawn:
+                task.end_if_withdrawn()
+        except BaseException:  # from an interruption or a callback. Nobody else would end the rest
+            for task in withdrawn:
+                task.end_if_withdrawn()
+            raise
 
     def break_down(self, device: Device, cause: BaseException) -> bool:
         """Fail all that waits, after an error from which a device does not recover. True for the first such error."""
@@ -205,12 +212,15 @@ class Scheduler(ForkAware):
         return None
 
     @_locked
-    def _close(self, cancel: bool) -> list[PoolTask]:
+    def _close(self, withdrawn: list[PoolTask] | None) -> None:
+        """Given a list, withdraw the tasks that have not started, and add them to it first."""
         self.is_closed = True
-        self.is_abandoned |= cancel
+        self.is_abandoned |= withdrawn is not None
         self._wake_all()
-        unstarted = list(self._unstarted(self._lanes.values())) if cancel else []
-        return [task for task in unstarted if self.withdraw(task)]
+        if withdrawn is not None:
+            withdrawn += self._unstarted(self._lanes.values())
+            for task in withdrawn:
+                self.withdraw(task)
 
     def _wake_one_for(self, lane: Lane) -> None:
         if (worker := self._claim_idle_worker(lane)) is not None:

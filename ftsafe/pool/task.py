@@ -7,6 +7,7 @@ import sysconfig
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
+from concurrent.futures._base import CANCELLED
 from contextlib import nullcontext
 from threading import local
 from typing import Any, Generic, Protocol, TypeVar
@@ -107,9 +108,15 @@ class Task(Future[Any], Generic[Queue, Budget]):
         return super().exception()
 
     def cancel(self) -> bool:
-        if self.scheduler.withdraw(self):
-            self.end_unstarted()
-        return self.stage is WITHDRAWN and super().cancel()
+        try:
+            self.scheduler.withdraw(self)
+            return self.end_if_withdrawn()
+        except BaseException:  # an interruption must not leave it withdrawn and pending
+            self.end_if_withdrawn()
+            raise
+
+    def running(self) -> bool:
+        return self.stage is TAKEN and not self.done()
 
     def set_result(self, result: object) -> None:
         raise InvalidStateError("only its pool completes a DevicePool future")
@@ -122,13 +129,25 @@ class Task(Future[Any], Generic[Queue, Budget]):
         self._outcome = result, error
         super().set_result(result) if error is None else super().set_exception(error)
 
-    def end_unstarted(self) -> None:
-        """Cancel a task that has been withdrawn, and wake its waiters now. No worker will come to it."""
+    def end_if_withdrawn(self) -> bool:
+        """It may be called again, and from several threads."""
+        if self.stage is not WITHDRAWN:
+            return False
         self._let_go()
-        try:
-            super().cancel()
-        finally:
-            self.set_running_or_notify_cancel()
+        super().cancel()
+        self._wake_waiters()
+        return True
+
+    def _wake_waiters(self) -> None:
+        """A stock pool does this when a worker comes to the cancelled task. Here none will."""
+        with self._condition:
+            if self._state == CANCELLED:
+                self.set_running_or_notify_cancel()
+
+    def _invoke_callbacks(self) -> None:
+        if self.stage is WITHDRAWN:  # first, since a callback may wait for this future
+            self._wake_waiters()
+        super()._invoke_callbacks()  # type: ignore[misc]
 
     def orphan(self, error: BaseException) -> None:
         """Fail in a forked child, unless it had ended. Its lock, callbacks and waiters belong to the parent."""

@@ -31,6 +31,27 @@ def test_map_as_completed_wait_and_asyncio_work(make_pool):
     assert asyncio.run(main()) == torch.device("cpu")
 
 
+def test_a_cancelled_tasks_callback_may_wait_for_it(make_pool, hold):
+    pool, seen = make_pool(), []
+    hold(pool)
+    task = pool.submit(int)
+    task.add_done_callback(lambda done: seen.append(futures.wait([done], LIMIT).done))
+    assert task.cancel() and seen == [{task}]
+
+
+def test_an_interrupted_shutdown_leaves_no_future_pending(make_pool, hold):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    pool = make_pool()
+    hold(pool)
+    tasks = [pool.submit(int) for _ in range(3)]
+    tasks[0].add_done_callback(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        pool.shutdown(wait=False, cancel_futures=True)
+    assert futures.wait(tasks, 0).done == set(tasks)
+
+
 def test_wait_for_the_first_exception_wakes(make_pool, hold):
     pool, go = make_pool(2), threading.Event()
     tasks = [hold(pool), pool.on(after=go).submit(int, "x")]

@@ -70,7 +70,7 @@ def test_code_and_constants_are_frozen_and_a_frozen_model_serves_and_changes_as_
 @where_it_works
 def test_what_is_replaced_or_dropped_is_freed_and_closed(tmp_path):
     source = """
-        import functools, transformers
+        import functools, mmap, transformers
 
         closed = []
 
@@ -89,6 +89,7 @@ def test_what_is_replaced_or_dropped_is_freed_and_closed(tmp_path):
         transformers.a_callback = torch.no_grad()(Resource().__repr__)
         sys.stdout, torch.a_table = open("out", "w"), {}
         print("rebound")
+        torch.a_map = (mmap.mmap(-1, 4096),)
         model(token_ids(0))
         assert ftsafe.freeze(model) and not sys._is_immortal(model.blob)
 
@@ -101,11 +102,11 @@ def test_what_is_replaced_or_dropped_is_freed_and_closed(tmp_path):
         model.later[0].append(Resource())
         torch.a_table["later"] = Resource()
         model.model.norm.register_forward_hook(lambda *_, held=(model, Resource()): None)
-        left = [weakref.ref(each) for each in (model, model.peer, model.model.norm.weight)]
+        left = [weakref.ref(each) for each in (model, model.peer, model.model.norm.weight, *torch.a_map)]
         nn.Tanh.forward, sys.stdout = stock, sys.__stdout__
-        del model, transformers.a_callback, torch.a_table
+        del model, transformers.a_callback, torch.a_table, torch.a_map
         gc.collect()
-        assert [each() for each in left] == [None] * 3 and len(closed) == 7, (left, closed)
+        assert [each() for each in left] == [None] * 4 and len(closed) == 7, (left, closed)
         assert open("out").read() == "rebound\\n"
     """
     run(source, tmp_path)

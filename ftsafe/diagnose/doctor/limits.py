@@ -17,7 +17,7 @@ TORCH_LIMITS = (
         "Set them once, before the threads start.",
     ),
     Note(
-        "Module.to() and `param.data = ...` free memory that another thread's kernel may still be reading.",
+        "`param.data = ...` frees memory that another thread's kernel may still be reading.",
         "Do it inside `with ftsafe.exclusive(model):`.",
     ),
 )
