@@ -66,6 +66,6 @@ def workloads():
         Workload("a tokenizer call", lambda: tokenizer(SENTENCE), 500, 3),
         Workload("MiniLM encode", lambda: mini(**tokenizer(SENTENCE, return_tensors="pt")), 5, 1),
         Workload("a training step", training_step(tiny_llama(hidden_size=256).train(), token_ids(0, 64)), 5, 1),
-        Workload("SmolLM2 generate", generate, 1, 1),
-        Workload("a load of SmolLM2", load, 1, 3, ("transformers.dtype", "torch.changes")),
+        Workload("SmolLM2 generate", generate, 2, 1),
+        Workload("a load of SmolLM2", load, 3, 3, ("transformers.dtype",)),
     ]

@@ -67,14 +67,14 @@ def inherited() -> Stack:
     if not (stack := request.current()):
         return stack
     if not holds_a_lock(stack):
-        return tuple(block for block in stack if block.is_inherited)
+        return tuple([block for block in stack if block.is_inherited])
     if _is_library_at_work():
         return _lent(stack)
     return (*(block for block in stack if block.is_inherited and block is not _FROM_A_HOLDER), _FROM_A_HOLDER)
 
 
 def holds_a_lock(stack: Stack) -> bool:
-    return any(isinstance(block, Claim) for block in stack)
+    return bool([block for block in stack if isinstance(block, Claim)])  # no generator: a loader asks for each weight
 
 
 def _lent(stack: Stack) -> Stack:
@@ -104,9 +104,9 @@ def under(stack: Stack, function: Callable[Parameters, Result]) -> Callable[Para
 def _once_under(stack: Stack, function: Function) -> Function:
     """`under`, for work that runs once, and so can keep the scopes that last until it has."""
     twins = {block: block.twin() for block in stack if isinstance(block, Scope) and block.lasts}
-    propagated = under(tuple(twins.get(block, block) for block in stack), function)  # type: ignore[call-overload]
     if not twins:
-        return propagated
+        return under(stack, function)
+    propagated = under(tuple(twins.get(block, block) for block in stack), function)  # type: ignore[call-overload]
 
     def run(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -198,9 +198,8 @@ def _submit(submit: Function) -> Function:
 
 
 def _runs_in_this_interpreter(pool: object) -> bool:
-    return isinstance(pool, ThreadPoolExecutor) and all(
-        base.__name__ != "InterpreterPoolExecutor" for base in type(pool).__mro__
-    )
+    names = [base.__name__ for base in type(pool).__mro__]
+    return isinstance(pool, ThreadPoolExecutor) and "InterpreterPoolExecutor" not in names
 
 
 def _join(join: Function) -> Function:

@@ -1,6 +1,7 @@
 """A request sets `model.generation_config`, or a value in it, and another sets its own before it generates."""
 
 import copy
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -18,9 +19,11 @@ def apply(module: ModuleType, patch: Patch) -> None:
         patch.set(module.PreTrainedModel, _NAME, _OwnConfig(module.PreTrainedModel, _NAME))
         return
     kind = module.GenerationConfig
+    constructor = kind.__init__.__code__
 
     def __setattr__(config: Any, name: str, value: Any) -> None:
-        if name.startswith("_") or not _is_a_setting(config, name):
+        # Its constructor makes most of the stores, about seventy for each config.
+        if sys._getframe(1).f_code is constructor or name.startswith("_") or not _is_a_setting(config, name):
             super(kind, config).__setattr__(name, value)
         else:
             attributes.assign(Place(config, name), value, Spelling(name, {name}))
