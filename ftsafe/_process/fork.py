@@ -24,7 +24,10 @@ is_child = False
 
 
 class ForkAware:
-    """Base for objects that own locks: `after_fork` runs in each forked child."""
+    """Base for objects that own locks: `after_fork` runs in each forked child.
+
+    Call this constructor last, since another thread may fork at any moment after it.
+    """
 
     living: dict[int, ref[ForkAware]] = {}  # noqa: RUF012
 
@@ -44,8 +47,8 @@ class LeafLock(ForkAware):
     """
 
     def __init__(self) -> None:
-        super().__init__()
         self._lock = RLock()
+        super().__init__()
 
     def __enter__(self) -> None:
         self._lock.acquire()

@@ -46,11 +46,11 @@ def collect() -> int:
 
 class _Pauses(ForkAware):
     def __init__(self) -> None:
-        super().__init__()
         self._lock = LeafLock()
         self._threads: dict[object, int] = {}  # by block
         self._was_enabled = False
         self._owes_collection = False
+        super().__init__()
 
     @contextmanager
     def pause(self, then_collect: bool) -> Iterator[None]:
@@ -88,10 +88,10 @@ class _Collections(ForkAware):
     """One caller at a time leads a collection. It serves everyone who asked before it began."""
 
     def __init__(self) -> None:
-        super().__init__()
         self._changed = Condition()
         self._leader: int | None = None
         self._begun = self._finished = self._found = 0
+        super().__init__()
 
     def request(self) -> int:
         me, wanted = get_ident(), self._begun + 1

@@ -23,7 +23,6 @@ class Janitor(ForkAware):
     """`empty_cache` covers all devices of a type, so tasks are counted by type."""
 
     def __init__(self, scheduler: Scheduler, every: int | None) -> None:
-        super().__init__()
         self._scheduler = scheduler
         self._every = every or 0
         types = [device.type for device in scheduler.devices if every and hasattr(device.backend, "empty_cache")]
@@ -34,6 +33,7 @@ class Janitor(ForkAware):
         for device_type in self._tasks_since_pass:
             if types.count(device_type) > 1:  # now, so that the first pass sees the copies in flight too
                 copy_gate.gate_copies(device_type)
+        super().__init__()
 
     def task_ended(self, device_type: str) -> None:
         if device_type in self._tasks_since_pass:

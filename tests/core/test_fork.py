@@ -35,6 +35,26 @@ def test_a_child_does_not_wait_for_the_lock_inside_one_of_our_tables(table):
     """)
 
 
+def test_an_object_is_whole_by_the_time_that_a_fork_can_find_it():
+    run_program("""
+        from ftsafe._process.fork import ForkAware
+
+        register, kinds = ForkAware.__init__, set()
+
+        def as_if_forked_at_once(owner):
+            register(owner)
+            owner.after_fork()
+            kinds.add(type(owner).__name__)
+
+        ForkAware.__init__ = as_if_forked_at_once
+        import ftsafe.auto
+        from ftsafe.stress.scenarios._sharing import word_tokenizer
+
+        ftsafe.gc_paused(), word_tokenizer()("one")
+        assert kinds >= {"LeafLock", "Lock", "Lease", "_Pauses"}, kinds
+    """)
+
+
 def test_a_fork_waits_for_a_store_to_a_class():
     run_program("""
         import os, threading

@@ -16,10 +16,10 @@ from ftsafe._torch.eager import never_compiled, unless_compiling
 
 class _Ownership(ForkAware):
     def __init__(self, torch: ModuleType) -> None:
-        super().__init__()
         self._torch = torch
         self._owner: dict[None, int] = {}  # a dict for its atomic setdefault
         self._is_stale = False
+        super().__init__()
 
     def claiming(self, stock_enter: Function) -> Function:
         def enter(block: Any, *args: Any, **kwargs: Any) -> Any:

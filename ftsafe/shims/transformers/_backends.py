@@ -41,7 +41,6 @@ class Lease(Lock):
     """The lock of one backend, or of one Python tokenizer. Calls share it, unless they store on the tokenizer."""
 
     def __init__(self, before_lending: Callable[[], None] = lambda: None) -> None:
-        super().__init__("a tokenizer")
         self.before_lending = before_lending
         self.user: dict[None, Call | int] = {}
         """The call that has the backend itself, or its thread if it has no claim. Assumed atomic: `setdefault`."""
@@ -53,6 +52,7 @@ class Lease(Lock):
         self.has_lent = False
         self.has_languages = False
         """Whether two requests have had their own."""
+        super().__init__("a tokenizer")
 
     def claim_for_user(self) -> None:
         """Before waiting for the backend: list a call that has no claim, so that the lock knows whom to wait for."""
