@@ -38,7 +38,11 @@ NOT_WATCHED = {
         torch.hammer_captures torch.hammer_copies torch.peer_copies torch.pool_after_capture torch.pool_input_order
         torch.pool_janitor torch.pool_streams torch.tensor_subclass_on_device torch.two_captures
     """,
-    "state in C++ or Rust": "torch.autocast_cache torch.compile_on_threads torch.profiler tokenizers.already_borrowed",
+    "state in C++ or Rust": """
+        torch.autocast_cache torch.compile_on_threads torch.pool_leftover_modes torch.profiler torch.profiler_stop
+        tokenizers.already_borrowed
+    """,
+    "the GIL": "tokenizers.gil triton.gil",
     "files or imports": "accelerate.offload_index diffusers.remote_code transformers.remote_code torch.first_import",
     "the garbage collector": "accelerate.release_memory torch.gc_paused",
     "accelerate's singletons": "accelerate.accumulation accelerate.state transformers.training_arguments",

@@ -118,6 +118,9 @@ def is_on_meta(tensor: Any) -> bool:
 
 
 def draws_privately() -> bool:
-    """Say whether the caller is inside `ftsafe.rng`."""
+    """Say whether the caller is inside `ftsafe.rng`, or has a view of its own, as the shims give `fork_rng`."""
+    on_host = getattr(sys.modules.get("ftsafe._torch.shared_generators"), "on_host", None)
+    if on_host is not None and on_host.own_view() is not on_host.common:
+        return True
     kernels = sys.modules.get("ftsafe._torch.rng_kernels")
     return hasattr(kernels, "GENERATOR") and lookup(kernels.GENERATOR) is not None  # type: ignore[union-attr]

@@ -310,6 +310,18 @@ def test_seeding_races_with_a_draw_and_draws_do_not_race(seed, draw, races):
     assert race["kind"] == "seed" and "ftsafe.isolated(" in race["remedy"]
 
 
+def test_a_rewind_is_no_race_once_the_shims_keep_it_to_its_request(races):
+    def rewind():
+        with torch.random.fork_rng(devices=[]):
+            torch.rand(1)
+
+    with ftsafe.patched():
+        unordered(lambda: torch.rand(1), rewind, lambda: torch.rand(1))
+    assert races == []
+    unordered(lambda: torch.rand(1), rewind)
+    assert len(races) == 1
+
+
 def in_double():
     torch.set_default_dtype(torch.float64)
     torch.set_default_dtype(torch.float32)
