@@ -20,8 +20,7 @@ from ftsafe._torch.rng import Stream
 from ftsafe._torch.rng_kernels import GENERATOR, drawing_privately
 from ftsafe._torch.rng_shared import guard_draws
 from ftsafe._torch.shared_generators import PROCESS_GENERATOR, State, on_host
-
-DTYPE_SETTING = "the default dtype"
+from ftsafe._torch.watched import DTYPE_SETTING
 
 
 class _Stream(Private):

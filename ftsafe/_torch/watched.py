@@ -25,6 +25,8 @@ _FLAGS = {
     "nnpack_enabled": "torch's use of NNPACK",
 }
 DEFAULT_DTYPE = "torch's default dtype"
+DTYPE_SETTING = "the default dtype"
+"""Its name among a request's settings."""
 SETTERS = {
     "_set_default_dtype": (DEFAULT_DTYPE, "get_default_dtype"),
     "_set_default_tensor_type": (DEFAULT_DTYPE, "get_default_dtype"),

@@ -114,15 +114,14 @@ class Scheduler(ForkAware):
         self._charge_what_fits()
 
     @_locked
-    def withdraw(self, task: PoolTask) -> bool:
+    def withdraw(self, task: PoolTask) -> None:
         """Take back a task that has not started. It stays in its queue, to be skipped."""
         if task.stage is not WAITING:
-            return False
+            return
         task.stage = WITHDRAWN
         self._count_unstarted(task).cancelled += 1
         self.refund(task)
         self._changed.notify_all()
-        return True
 
     @_locked
     def wait(self, devices: tuple[Device, ...], timeout: float | None) -> None:

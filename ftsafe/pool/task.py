@@ -36,7 +36,7 @@ WAITING, TAKEN, WITHDRAWN = "waiting", "taken", "withdrawn"
 class Owner(Protocol):
     """What a task needs of its scheduler."""
 
-    def withdraw(self, task: Any) -> bool: ...
+    def withdraw(self, task: Any) -> None: ...
 
 
 class _ThisThread(local):

@@ -128,14 +128,14 @@ def test_the_pool_keeps_its_budget_and_runs_or_cancels_each_task_once(pool_users
 
 def test_a_pool_that_cancels_without_its_mutex_is_caught(pool_users, monkeypatch):
     from ftsafe.pool.scheduler import Scheduler
+    from ftsafe.pool.task import WITHDRAWN
 
     withdraw = Scheduler.withdraw
 
     def check_then_act(scheduler, task):
-        if task.running() or task.done():
-            return False
-        withdraw(scheduler, task)
-        return True
+        if not (task.running() or task.done()):
+            withdraw(scheduler, task)
+            task.stage = WITHDRAWN
 
     monkeypatch.setattr(Scheduler, "withdraw", check_then_act)
     assert pool_users(schedules=2000).failure

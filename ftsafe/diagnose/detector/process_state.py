@@ -17,8 +17,8 @@ from ftsafe._code.resolver import UNKNOWN, attribute_of, class_attribute, own_at
 from ftsafe._libraries import LIBRARIES
 from ftsafe._process.interrupts import pass_on_interruption
 from ftsafe._settings import flows
-from ftsafe._settings.torchs import DTYPE_SETTING
 from ftsafe._torch import watched
+from ftsafe._torch.watched import DTYPE_SETTING
 from ftsafe.diagnose.detector import clocks, history, remedies
 from ftsafe.diagnose.detector.events import Handler, Plan, add_start, at_start, planner
 from ftsafe.diagnose.detector.history import Change
