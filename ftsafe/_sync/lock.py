@@ -61,9 +61,9 @@ class Lock(Tables):
         self._unlist(claim)
         wait = claim.make_wait(claim, sys._getframe(1))
         try:
-            claim.wait = wait
             with waits.graph:
                 waits.graph.departures.append(claim)  # a waiter may have seen it among the holders
+                claim.wait = wait  # under the mutex, or it could be granted before it is in the queue
                 self.queue.append(claim)
                 waits.graph.contended[self] = True
             self._complete_modes(claim)  # for those who came in meanwhile

@@ -54,7 +54,8 @@ class _Graph:
                     claim = self.departures.popleft()
                     watchers, claim.watchers = claim.watchers, None
                     for watcher in watchers or ():
-                        claim.lock.examine(watcher)
+                        if watcher.wait and watcher.wait.blocker is claim:  # or it has moved on, perhaps to a new wait
+                            claim.lock.examine(watcher)
                 self.may_have_cycle = self._break_a_cycle()
         finally:
             self.mutex.release()

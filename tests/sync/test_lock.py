@@ -2,13 +2,14 @@
 
 import gc
 import signal
+import sys
 import threading
 
 import pytest
 
 import ftsafe
 from ftsafe._sync import request
-from ftsafe._sync.lock import EXCLUSIVE, SHARED, Lock
+from ftsafe._sync.lock import EXCLUSIVE, SHARED, Claim, Lock
 from ftsafe._sync.modes import Access, Values, writing
 from ftsafe._sync.waits import graph
 from support import LIMIT, elsewhere, spawn, wait_until
@@ -172,3 +173,23 @@ def test_a_reader_never_waits_for_a_writer_that_has_queued_behind_it():
     leaving.release()
     finish(spawn(lambda: (lock.contend(passing, ()), passing.release())), first, second)
     assert sorted(log) == ["first", "second"]
+
+
+def test_a_claim_that_asks_again_is_not_granted_through_what_it_watched_before():
+    """A model's call does so when the model has changed. It was left in the queue, and held up others for good."""
+    lock = Lock("a lock")
+    watched_before, holder = Claim(lock, SHARED, "an earlier holder"), elsewhere(lock.acquire, EXCLUSIVE, "a holder")
+    again = Claim(lock, SHARED, "a reader")
+    watched_before.watchers = [again]
+
+    def is_at_the_mutex():
+        frame = sys._current_frames()[again.thread]
+        return frame.f_code is type(graph).__enter__.__code__ and frame.f_back.f_code.co_name == "contend"
+
+    with graph:
+        asking = spawn(again.__enter__)
+        wait_until(is_at_the_mutex)
+        holder.release()
+        graph.departures.append(watched_before)
+    asking.result(LIMIT).release()
+    assert lock.queue == [] and not lock.holders
